@@ -1,0 +1,63 @@
+"""Memory tasks: see a cue, wait through distractions, then name the cue.
+
+    python ppo_lstm_wholeseq.py --env-id examples.cue:Cue-v0 --env-kwargs '{"distance": 100}'
+    python ppo_lstm.py --env-id examples.cue:ImageCue-v0 --total-timesteps 5e4
+
+The return is 1 for the right answer and 0 otherwise, so the mean return is the success rate. Chance is 1/3.
+"""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+CUES = 3
+
+
+class Cue(gym.Env):
+    """The observation is a one-hot symbol, a flag for "this is the cue" and a flag for "answer now".
+
+    Between the two flags, `distance` steps apart, come random symbols that look just like the cue.
+    """
+
+    def __init__(self, distance: int = 100) -> None:
+        if distance < 1:
+            raise ValueError(f"distance must be at least 1, not {distance}")
+        self.distance = distance
+        self.observation_space = gym.spaces.Box(0, 1, (CUES + 2,))
+        self.action_space = gym.spaces.Discrete(CUES)
+
+    def observe(self) -> np.ndarray:
+        obs = np.zeros(CUES + 2, np.float32)
+        obs[self.symbols[self.t]], obs[-2], obs[-1] = 1, self.t == 0, self.t == self.distance
+        return obs
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.t, self.symbols = 0, self.np_random.integers(CUES, size=self.distance + 2)
+        return self.observe(), {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        answered = self.t == self.distance
+        self.t += 1
+        return self.observe(), float(answered and action == self.symbols[0]), answered, False, {}
+
+
+class ImageCue(Cue):
+    """The cue is a shape (a bar, a column or a square) somewhere in the first frame. Later frames show only noise."""
+
+    def __init__(self, distance: int = 4) -> None:
+        super().__init__(distance)
+        self.observation_space = gym.spaces.Box(0, 255, (32, 32, 3), np.uint8)
+
+    def observe(self) -> np.ndarray:
+        image = self.np_random.integers(32, size=(32, 32, 3), dtype=np.uint8)
+        if self.t == 0:
+            height, width = [(3, 12), (12, 3), (6, 6)][self.symbols[0]]
+            top, left = self.np_random.integers(20, size=2)
+            image[top : top + height, left : left + width] = 255
+        return image
+
+
+gym.register("Cue-v0", Cue)
+gym.register("ImageCue-v0", ImageCue)

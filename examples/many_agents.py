@@ -1,0 +1,85 @@
+"""Many agents, one shared policy: a PettingZoo parallel env as a vector env with a slot for each agent.
+
+    pip install pettingzoo mpe2
+    python ppo_lstm.py --env-id examples.many_agents:PettingZoo-v0 --vector-mode native --num-envs 24 \\
+        --env-kwargs '{"module": "mpe2.simple_spread_v3"}'
+
+`--num-envs` counts slots, so it is a multiple of the number of agents. A slot whose agent has finished or has yet to
+appear keeps reporting `terminated`. The scripts take that as idle, and never train on it.
+"""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
+
+
+class AgentSlots(gym.vector.VectorEnv):
+    """Steps `num_envs / len(possible_agents)` worlds. A world is reset on the step after its last agent has left."""
+
+    def __init__(self, make_world: Callable[[], Any], num_envs: int) -> None:
+        world = make_world()
+        self.names = list(world.possible_agents)
+        if num_envs % len(self.names):
+            raise SystemExit(f"error: --num-envs must be a multiple of the {len(self.names)} agents, not {num_envs}")
+        spaces = [(world.observation_space(name), world.action_space(name)) for name in self.names]
+        if any(pair != spaces[0] for pair in spaces):
+            raise SystemExit("error: to share a policy, all agents need the same observation and action spaces")
+        self.worlds = [world, *(make_world() for _ in range(num_envs // len(self.names) - 1))]
+        self.num_envs, self.metadata = num_envs, {"autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}
+        self.single_observation_space, self.single_action_space = spaces[0]
+        self.observation_space, self.action_space = (batch_space(space, num_envs) for space in spaces[0])
+        blank = create_empty_array(self.single_observation_space, num_envs)
+        self.obs = list(iterate(self.observation_space, blank))  # an idle slot keeps its last observation
+        self.masks = np.full(num_envs, None)
+
+    def slots(self, world: int) -> list[tuple[int, str]]:
+        return list(enumerate(self.names, world * len(self.names)))
+
+    def store(self, world: int, obs: dict[str, Any], infos: dict[str, Any]) -> None:
+        for slot, name in self.slots(world):
+            self.obs[slot], self.masks[slot] = obs.get(name, self.obs[slot]), infos.get(name, {}).get("action_mask")
+
+    def live(self) -> np.ndarray:
+        return np.array([name in world.agents for world in self.worlds for name in self.names])
+
+    def batch(self) -> tuple[Any, dict[str, Any]]:
+        space = self.single_observation_space
+        info = {"action_mask": self.masks} if any(mask is not None for mask in self.masks) else {}
+        return concatenate(space, self.obs, create_empty_array(space, self.num_envs)), info
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        for i, world in enumerate(self.worlds):
+            self.store(i, *world.reset(seed=None if seed is None else seed + i, options=options))
+        obs, info = self.batch()
+        return obs, info | {"slot_is_idle": ~self.live()}  # a reset cannot report `terminated`
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        actions = list(iterate(self.action_space, actions))
+        reward, timed_out = np.zeros(self.num_envs), np.zeros(self.num_envs, bool)
+        for i, world in enumerate(self.worlds):
+            if not world.agents:
+                self.store(i, *world.reset())
+                continue
+            acting = [(slot, name) for slot, name in self.slots(i) if name in world.agents]
+            obs, rewards, terminated, truncated, infos = world.step({name: actions[slot] for slot, name in acting})
+            self.store(i, obs, infos)
+            for slot, name in acting:
+                reward[slot], timed_out[slot] = rewards[name], truncated[name] and not terminated[name]
+        obs, info = self.batch()
+        return obs, reward, ~self.live() & ~timed_out, timed_out, info
+
+    def close_extras(self, **kwargs: Any) -> None:
+        for world in self.worlds:
+            world.close()
+
+
+def from_module(num_envs: int, module: str, **kwargs: Any) -> AgentSlots:
+    """`module` has a `parallel_env` function, which gets the other keyword arguments."""
+    return AgentSlots(lambda: importlib.import_module(module).parallel_env(**kwargs), num_envs)
+
+
+gym.register("PettingZoo-v0", vector_entry_point=from_module)
