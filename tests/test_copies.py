@@ -1,0 +1,69 @@
+"""The scripts are copies on purpose. This keeps them from drifting apart."""
+
+import ast
+import itertools
+import re
+import tomllib
+
+import pytest
+from helpers import ROOT, SCRIPTS
+
+MASKS = {
+    *("Inputs", "Spaces.__init__", "Spaces.inputs", "make_envs", "read_spaces", "Runner.__init__", "Runner.observe"),
+    *("Runner.step", "evaluate", "serialise", "Policy.__call__", "load_agent", "check_buffer", "collect", "ppo_loss"),
+    *("CategoricalActor.logits", "CategoricalActor.act", "CategoricalActor.score"),
+    *("GaussianActor.act", "GaussianActor.score"),
+}
+DQN = {
+    "Args",
+    "check_args",
+    "read_spaces",
+    "Agent.__init__",
+    "Batch",
+    "collect",
+    "update",
+    "check_buffer",
+    "learn",
+    "train",
+}
+
+# Each script, the one it is a copy of, and exactly the definitions that differ between them.
+DIFFERENCES = [
+    ("ppo_lstm_masked", "ppo_lstm", MASKS),
+    ("ppo_lstm_wholeseq", "ppo_lstm", {"Args", "check_args", "make_minibatches"}),
+    ("dqn_lstm_episodic", "ppo_lstm_masked", DQN),
+]
+
+
+def definitions(name):
+    """{name: text} of each function, method and constant, and of each class without its methods."""
+    lines, found = (ROOT / f"{name}.py").read_text().splitlines(), {}
+
+    def text(node, stop=None):
+        start = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])])
+        return "\n".join(lines[start - 1 : stop or node.end_lineno]).strip()
+
+    for node in ast.parse("\n".join(lines)).body:
+        if isinstance(node, ast.ClassDef):
+            methods = [child for child in node.body if isinstance(child, ast.FunctionDef)]
+            found[node.name] = text(node, methods[0].lineno - 1 if methods else None)
+            found |= {f"{node.name}.{method.name}": text(method) for method in methods}
+        elif isinstance(node, ast.FunctionDef | ast.Assign):
+            found[node.name if isinstance(node, ast.FunctionDef) else node.targets[0].id] = text(node)
+    return found
+
+
+@pytest.mark.parametrize(("copy", "source", "allowed"), DIFFERENCES, ids=[row[0] for row in DIFFERENCES])
+def test_same_names_have_the_same_text(copy, source, allowed):
+    ours, theirs = definitions(copy), definitions(source)
+    assert {name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name]} == allowed | {"ALGORITHM"}
+    assert "dqn" in copy or theirs.keys() <= ours.keys()
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_inline_metadata_matches_the_project(name):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = (ROOT / f"{name}.py").read_text().splitlines()
+    assert lines[0] == "# /// script"
+    inline = tomllib.loads("\n".join(re.sub("^# ?", "", x) for x in itertools.takewhile("# ///".__ne__, lines[1:])))
+    assert inline == {key: project[key] for key in ("requires-python", "dependencies")}

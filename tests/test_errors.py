@@ -1,0 +1,77 @@
+"""Bad input gets a short message that names the cause, before any work is done."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, command, python, saved_step, tiny
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--env-id LunarLandrNoVel-v2", "Did you mean LunarLanderNoVel-v2"),
+        ("--env-id Taxi-v3", "Did you mean Taxi-v4"),
+        ("--env-id no_such_module:Env-v0", "no module 'no_such_module'"),
+        ("--env-id envs:NeedsExtra-v0", "pip install"),
+        ("--num-envs 0", "--num-envs must be at least 1"),
+        ("--gamma 1.5", "--gamma must be between 0 and 1"),
+        ("--learning-rate nan", "--learning-rate must be finite"),
+        ("--total-timesteps 1.5", "not a whole number"),
+        ("--env-kwargs {a:1}", "not valid JSON"),
+        ("--env-kwargs [1]", "JSON object"),
+        ("""--env-kwargs '{"gravty": 1}'""", "gravty"),
+        ("""--env-id envs:AnySpace-v0 --env-kwargs '{"observations": "sequence"}'""", r"\['items'\] is a Sequence"),
+        ("""--env-id envs:AnySpace-v0 --env-kwargs '{"observations": "text"}'""", "holds no numbers"),
+        ("""--env-id envs:AnySpace-v0 --env-kwargs '{"actions": "nested"}'""", "the action space Dict"),
+        ("--env-id envs:Counter-v0 --vector-mode native", "no vector implementation"),
+        ("--env-id examples.cue:Cue-v0 --capture-video", "rgb_array"),
+        ("--resume missing.pt", "no checkpoint file"),
+        ("--evaluate notes.txt", "not a checkpoint"),
+        ("--evaluate weights.pt", "not a checkpoint"),
+        ("--evaluate other.pt", r"checkpoint of other\.py"),
+        ("--evaluate future.pt", "format 99"),
+        ("--evaluate {fixture} --lstm-size 5", "another network"),
+        ("--run-dir notes.txt", "cannot make the run folder"),
+        ("{size} 1e12", "GB of memory"),
+    ],
+)
+def test_bad_input_is_explained(script, monkeypatch, capsys, words, message):
+    Path("notes.txt").write_text("hello")
+    torch.save(torch.nn.Linear(1, 1).state_dict(), "weights.pt")
+    torch.save({"algorithm": "other", "format_version": 1}, "other.pt")
+    torch.save({"algorithm": script.ALGORITHM, "format_version": 99}, "future.pt")
+    words = words.replace("{fixture}", shlex.quote(f"{ROOT}/tests/fixtures/format1/{script.ALGORITHM}/checkpoint.pt"))
+    words = words.replace("{size}", "--buffer-size" if hasattr(script, "Replay") else "--num-steps")
+    words += " --total-timesteps 1e13" * ("1e12" in words)
+    monkeypatch.setattr(sys, "argv", ["script", *shlex.split(words)])
+    with pytest.raises(SystemExit) as stop:
+        script.main()
+    printed = " ".join(re.sub("[│╭╮╰╯─]", " ", capsys.readouterr().err).split())
+    assert stop.value.code and re.search(message, f"{stop.value.code} {printed}")
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(("flag", "package"), [("track", "wandb"), ("capture_video", "moviepy")])
+def test_a_missing_extra_gives_the_install_command(script, train, monkeypatch, flag, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(script.RunError, match=f"pip install {package}"):
+        train(**{flag: True})
+
+
+def test_wandb_without_a_login(script, tmp_path):
+    env = {"HOME": str(tmp_path), "WANDB_API_KEY": "", "WANDB_MODE": "online", "WANDB_ERROR_REPORTING": "false"}
+    env["WANDB_BASE_URL"] = "http://127.0.0.1:9"  # nothing may leave this machine
+    result = python(*command(script, **tiny(script, track=True)), env=env, input="", timeout=120)
+    assert result.returncode == 1 and "wandb login" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_a_bug_in_the_users_env_keeps_its_traceback(script, monkeypatch):
+    flags = tiny(script, env_kwargs={"fault": "raise"}, run_dir="run", total_timesteps="1_000")
+    monkeypatch.setattr(sys, "argv", command(script, **flags))
+    with pytest.raises(ZeroDivisionError) as error:
+        script.main()
+    assert error.traceback[-1].path.name == "envs.py" and saved_step("run") > 0

@@ -1,0 +1,181 @@
+"""A run's life: seeds, checkpoints, resuming, evaluation, signals, video and W&B."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from envs import Counter, Paid
+from helpers import (
+    ENVIRON,
+    ROOT,
+    audit,
+    checkpoint,
+    command,
+    python,
+    same_weights,
+    saved_step,
+    scalars,
+    spy,
+    tiny,
+    traits,
+    wait_for,
+)
+
+
+@audit("seed_everything", "Run.training")
+def test_a_seed_fixes_the_run(script, train, monkeypatch):
+    """Equal seeds give different runs, or different seeds share an env seed."""
+    runs, seeds = [], []
+    for seed in (1, 1, 2):
+        monkeypatch.setattr(Counter, "seeds", [])
+        runs.append(checkpoint(train(env="Paid", seed=seed, eval_episodes=3)[0]))
+        seeds.append(set(Counter.seeds) - {0})  # 0 is the look at one env before training
+    assert same_weights(runs[0], runs[1]) and not same_weights(runs[0], runs[2])
+    assert len(seeds[0]) == 6 and not seeds[0] & seeds[2]
+
+
+@audit("serialise", "load_weights", "load_agent", "Policy")
+def test_a_checkpoint_gives_back_the_same_policy(script, train, monkeypatch):
+    """A loaded checkpoint acts differently from the agent that was saved: are the normalisers in it?"""
+    steps = spy(monkeypatch, script.Runner, "step")
+    kwargs = {"offset": 100.0, "lengths": [30]}
+    flags = dict(env="Paid", env_kwargs=kwargs, num_envs=1, eval_episodes=2, prev_reward=True, learning_rate=0.01)
+    folder, summary = train(**flags)
+    acted = [int(args[1]) for args, _ in steps[-2 * 61 : -61]]  # the evaluation with memory, and its idle step
+    again = script.train(script.Args(evaluate=str(folder / "checkpoint.pt")))
+    assert all(again[key] == summary[key] for key in summary if key != "args")
+    policy, env, replayed = script.load_agent(folder / "checkpoint.pt"), Paid(**kwargs), []
+    for seed in (script.seed_everything(summary["args"]["seed"], 2), None):
+        (obs, _), reward = env.reset(seed=seed), None
+        policy.reset()
+        for _ in range(30):
+            replayed.append(policy(obs, reward))
+            obs, reward, *_ = env.step(replayed[-1])
+    assert replayed == acted[:30] + acted[31:]
+
+
+def test_the_first_checkpoint_format_still_opens(script):
+    fixture = ROOT / "tests" / "fixtures" / "format1" / script.ALGORITHM
+    shutil.copytree(fixture, "old")
+    then = json.loads((fixture / "summary.json").read_text())
+    assert script.train(script.Args(evaluate="old/checkpoint.pt"))["eval_return_mean"] == then["eval_return_mean"]
+    assert script.train(script.Args(resume="old/checkpoint.pt", total_timesteps=400))["global_step"] >= 400
+
+
+def test_resume_carries_on(script, train):
+    folder, first = train(learning_rate=0.01, gamma=0.5)
+    before = checkpoint(folder)
+    second = script.train(script.Args(resume=str(folder / "checkpoint.pt"), total_timesteps=300))
+    after, rates = checkpoint(folder), scalars(folder)["charts/learning_rate"]
+    assert second["args"]["gamma"] == 0.5 and second["train_seconds"] > first["train_seconds"]
+    assert min(rates) < first["global_step"] and max(rates) == second["global_step"] >= 300
+    resumed = rates[min(step for step in rates if step > first["global_step"])]
+    assert resumed == pytest.approx(0.01 * (1 - first["global_step"] / 300))
+    assert after["agent"]["encoder.normaliser.count"] == second["global_step"]
+    assert after["optimizer"]["state"][0]["step"] > 2 * before["optimizer"]["state"][0]["step"]
+
+
+def test_a_flag_that_equals_its_default_still_wins_on_resume(script, train, monkeypatch):
+    path, gamma = str(train(gamma=0.5, learning_rate=0.1)[0] / "checkpoint.pt"), script.Args().gamma
+    assert script.train(script.Args(resume=path, gamma=gamma))["args"]["gamma"] == gamma
+    monkeypatch.setattr(sys, "argv", command(script, resume=path, gamma=gamma, total_timesteps="2e2"))
+    script.main()
+    args = checkpoint(Path(path).parent)["args"]
+    assert (args["gamma"], args["learning_rate"], args["total_timesteps"]) == (gamma, 0.1, 200)
+
+
+def test_no_run_overwrites_another(script, train, monkeypatch):
+    folder, _ = train()
+    before = (folder / "checkpoint.pt").read_bytes()
+    shutil.copy(folder / "checkpoint.pt", folder / "older.pt")
+    for flags in [tiny(script), {"evaluate": str(folder / "checkpoint.pt")}, {"resume": str(folder / "older.pt")}]:
+        with pytest.raises(script.RunError, match="already holds"):
+            script.train(script.Args(**flags, run_dir=str(folder)))
+    assert (folder / "checkpoint.pt").read_bytes() == before
+    monkeypatch.setattr(script.time, "time", lambda: 1e9)
+    for _ in range(2):
+        script.train(script.Args(**tiny(script)))
+    assert len(list(Path("runs").glob("envs-Counter-v0__*/summary.json"))) == 2
+
+
+def test_evaluating_during_training_changes_nothing(script, train):
+    (plain, _), (watched, _) = (train(env="Paid", eval_episodes=2, eval_interval=n) for n in (0, 40))
+    assert same_weights(checkpoint(plain), checkpoint(watched))
+    assert len(scalars(watched)["eval/return_mean"]) == 3
+
+
+def test_evaluation_takes_the_episodes_asked_for_and_cannot_hang(script, train, capsys):
+    assert train(env_kwargs={"lengths": [1, 9]}, eval_episodes=4)[1]["eval_return_mean"] == (1 + 1 + 1 + 9) / 4
+    assert train(env_kwargs={"lengths": [-1]}, eval_episodes=5, eval_max_steps=30)[1]["eval_return_mean"] == 30
+    assert "cut at --eval-max-steps" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("source", ["observation", "reward", "loss"])
+def test_nan_stops_the_run_and_leaves_a_good_checkpoint(script, train, monkeypatch, source):
+    if source == "loss":
+        optimise, factors = script.optimise, iter([1.0] * 6 + [np.nan] * 99)
+        monkeypatch.setattr(script, "optimise", lambda o, loss, norm: optimise(o, loss * next(factors), norm))
+    with pytest.raises(script.RunError, match=rf"NaN or infinity in the {source}.* at step \d+"):
+        train(env_kwargs={"fault": source, "at": 30}, total_timesteps=500)
+    saved = checkpoint("run0")
+    assert saved["global_step"] > 0 and all(x.isfinite().all() for x in saved["agent"].values())
+
+
+@pytest.mark.parametrize(
+    ("number", "mode"), [(signal.SIGINT, "async"), (signal.SIGTERM, "sync"), (signal.SIGKILL, "sync")]
+)
+def test_a_stopped_run_resumes(script, number, mode):
+    killed = number == signal.SIGKILL
+    flags = tiny(script, total_timesteps=10**6, run_dir="run", checkpoint_interval=int(killed), vector_mode=mode)
+    words = [sys.executable, *command(script, **flags)]
+    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    with subprocess.Popen(words, env=ENVIRON, start_new_session=True, **pipes) as process:
+        try:
+            wait_for(lambda: Path("run/checkpoint.pt").exists() and "charts/SPS" in scalars("run"), process)
+            script.os.killpg(process.pid, number)  # the whole group, as a terminal does
+            output = process.communicate(timeout=60)[0]
+        finally:
+            process.kill()
+    assert process.returncode == (-number if killed else 128 + number) and "Traceback" not in output
+    assert (step := saved_step("run")) > 0
+    assert script.train(script.Args(resume="run/checkpoint.pt", total_timesteps=step + 50))["global_step"] > step
+
+
+def test_a_lone_copy_does_a_smoke_run_on_a_local_env(script):
+    shutil.copy(script.__file__, "mine.py")
+    shutil.copy(ROOT / "examples" / "cue.py", "my_module.py")
+    words = ["--env-id", "my_module:Cue-v0", "--env-kwargs", '{"distance": 2}', "--total-timesteps", "3e2"]
+    result = python("mine.py", *words, env={"PYTHONPATH": ""})
+    assert result.returncode == 0 and result.stderr == "" and len(result.stdout.splitlines()) < 12
+    (folder,) = Path("runs").iterdir()
+    summary = json.loads((folder / "summary.json").read_text())
+    assert summary.keys() == {"args", "versions", "global_step", "train_seconds", "sps"} | {
+        f"eval_return_{name}" for name in ("mean", "std", "no_memory")
+    }
+    losses = "td_loss q_values"
+    if "ppo" in traits(script):
+        losses = "policy_loss value_loss entropy approx_kl clipfrac explained_variance"
+    expected = {f"losses/{name}" for name in f"{losses} grad_norm aux_loss".split()} | {"audit/padding_fraction"}
+    expected |= {f"charts/{name}" for name in ("episodic_return", "episodic_length", "SPS", "learning_rate")}
+    assert expected <= scalars(folder).keys()
+
+
+def test_wandb_gets_the_config_the_curves_and_the_video(script):
+    flags = tiny(script, track=True, capture_video=True, eval_episodes=1, run_dir="run")
+    result = python(*command(script, **flags), env={"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"})
+    assert result.returncode == 0, result.stderr
+    (record,) = Path("run/wandb").glob("offline-run-*/*.wandb")
+    for word in (b"lstm_size", b"charts/episodic_return", b"eval_return_mean", b"video-file"):
+        assert word in record.read_bytes()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_trains_and_its_checkpoint_opens_on_the_cpu(script, train):
+    folder, _ = train(env="AnySpace", env_kwargs={"observations": "nested"}, cuda=True, eval_episodes=2)
+    assert script.train(script.Args(evaluate=str(folder / "checkpoint.pt"), cuda=False))["eval_return_mean"] == 5

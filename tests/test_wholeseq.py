@@ -1,0 +1,54 @@
+"""Whole sequences as minibatches, and the four failures of the sb3-contrib pull request that first tried them."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from helpers import Lab, audit, only, scalars
+
+import ppo_lstm
+
+pytestmark = only("wholeseq")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        pytest.param(dict(env_kwargs={"actions": "discrete"}), id="discrete actions"),
+        pytest.param(dict(env="AnySpace", env_kwargs={"observations": "channels_first"}), id="images"),
+        pytest.param(dict(env_kwargs={"lengths": [99]}, num_envs=1, num_minibatches=16), id="too few sequences"),
+        pytest.param(dict(env_kwargs={"lengths": [1]}, num_minibatches=99, norm_adv=True), id="one-step minibatches"),
+    ],
+)
+def test_the_known_failures_train(script, train, flags):
+    norms = scalars(train(**flags)[0])["losses/grad_norm"].values()
+    assert norms and all(0 < norm < math.inf for norm in norms)
+
+
+@audit("make_minibatches")
+def test_sequences_are_whole_and_padding_is_bounded(script):
+    """An episode's stretch is cut, or one long episode among short ones fills a minibatch with padding."""
+    rng = np.random.default_rng(0)
+    for _ in range(30):
+        valid = torch.as_tensor(rng.random((200, 5)) > rng.choice([0, 0.02, 0.5], 5))
+        args, flat = script.Args(num_minibatches=int(rng.integers(1, 9))), valid.flatten()
+        minibatches = script.make_minibatches(valid, args)
+        assert sorted(torch.cat([index[index >= 0] for index in minibatches]).tolist()) == flat.nonzero()[:, 0].tolist()
+        assert len(minibatches) <= args.num_minibatches + math.log2(200)
+        for index in minibatches:
+            assert (index < 0).float().mean() < 0.5
+            assert not any(first >= 5 and flat[first - 5] for first in index[0])
+
+
+def test_loss_and_gradient_equal_those_of_ppo_lstm(script):
+    labs = [Lab(s, env_kwargs={"lengths": [11, 3]}, gate_horizon=10) for s in (script, ppo_lstm)]
+    for lab in labs:
+        torch.manual_seed(1)
+        lab.collect()
+        lab.collect()
+    for index in script.make_minibatches(labs[0].rollout.valid, labs[0].args):
+        for lab in labs:
+            lab.agent.actor.net[0].bias.data += 0.1  # so that the ratio is not 1
+        ours, theirs = (x.loss(x.script.gather(x.script.make_batch(x.rollout, x.args), index)) for x in labs)
+        torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
