@@ -11,8 +11,8 @@
     python dqn_lstm_episodic.py --resume runs/NAME/checkpoint.pt --total-timesteps 6e5
     python dqn_lstm_episodic.py --evaluate runs/NAME/checkpoint.pt --capture-video
 
-Shapes: N envs, L steps in a sequence, B sequences, D entries in the observation vector, P pixels, F features,
-K factors in an action, M choices in the widest factor.
+Shapes: N envs, L steps in a sequence, B sequences, D entries in the observation vector, P pixels, H LSTM units,
+F = 2H features, K factors in an action, M choices in the widest factor.
 
 Envs reset on the step after an episode ends. That idle step shows the final observation and is no transition, so
 `valid[t] = not (terminated[t - 1] or truncated[t - 1])`. Idle steps and padding leave every mean through `masked_mean`.
@@ -23,7 +23,7 @@ observation. It is stored with its step, and holds in exploration and in targets
 Departures from textbook recurrent DQN:
 - Double Q-learning, a dueling head and n-step returns.
 - Windows start from the state stored while acting, after a burn-in. Unlike in R2D2, gradients flow through it.
-- The previous action is an input, and the heads see the sum of the LSTM's input and its output.
+- The previous action is an input, and the heads see the LSTM's input beside its output.
 - An auxiliary head predicts how the observation has just changed (`--aux-coef 0` turns it off).
 - The LSTM's gates start with a spread of time scales (`--gate-horizon 0` turns it off).
 """
@@ -346,7 +346,9 @@ def make_envs(args: Args, video_dir: Path | None = None) -> VectorEnv:
         return hide_velocities(envs, args.env_id)
     if spec.entry_point is None:
         raise RunError(f"{args.env_id} exists only as a vector env: use --vector-mode native")
-    makers = [partial(make_env, base_id, None if i else video_dir, **args.env_kwargs) for i in range(args.num_envs)]
+    makers: list[Any] = [
+        partial(make_env, base_id, None if i else video_dir, **args.env_kwargs) for i in range(args.num_envs)
+    ]
     makers = [partial(ReportMask, make) for make in makers]
     if args.vector_mode == "async":  # shared memory cannot hold every space
         envs = gym.vector.AsyncVectorEnv(makers, shared_memory=False, autoreset_mode=AutoresetMode.NEXT_STEP)
@@ -608,7 +610,8 @@ def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
 
 
 def head(size: int, outputs: int, gain: float) -> nn.Sequential:
-    return nn.Sequential(linear(size, size), nn.ReLU(), linear(size, outputs, gain))
+    """One hidden layer on the features, which are the LSTM's input and output side by side."""
+    return nn.Sequential(linear(2 * size, size), nn.ReLU(), linear(size, outputs, gain))
 
 
 class ImageEncoder(nn.Module):
@@ -632,7 +635,7 @@ class ImageEncoder(nn.Module):
 
 
 class Encoder(nn.Module):
-    """Maps each step's inputs to F numbers, with no notion of time."""
+    """Maps each step's inputs to H numbers, with no notion of time."""
 
     def __init__(self, spaces: Spaces, size: int) -> None:
         super().__init__()
@@ -648,7 +651,7 @@ class Encoder(nn.Module):
             for cnn, pixels in zip(self.cnns, inputs.pixels[valid].split(self.image_sizes, 1), strict=True):
                 code = cnn(pixels)
                 columns.append(code.new_zeros(*valid.shape, code.shape[1]).index_put((valid,), code))
-        return self.mix(torch.cat(columns, dim=-1)).tanh()
+        return self.mix(torch.cat(columns, dim=-1))  # linear, so that the LSTM can take exact differences
 
 
 class Memory(nn.Module):
@@ -660,17 +663,19 @@ class Memory(nn.Module):
         self.state_shape = (2 * args.lstm_layers, args.lstm_size)  # h, then c, of each layer
         for name, parameter in self.rnn.named_parameters():
             (nn.init.zeros_ if "bias" in name else nn.init.orthogonal_)(parameter)
-            if "bias_ih" in name and args.gate_horizon:  # chrono initialisation, with log-uniform time scales
+            if "bias_ih" in name and args.gate_horizon:
+                # Chrono initialisation: a unit with these biases remembers for about exp(bias) steps. Half the units
+                # keep a bias of 0, because estimating a velocity takes a short memory.
                 input_gate, forget_gate, _, _ = parameter.detach().chunk(4)
-                input_gate.copy_(-forget_gate.uniform_(0, math.log(args.gate_horizon)))
+                input_gate.copy_(-forget_gate.uniform_(-1, 1).relu_().mul_(math.log(args.gate_horizon)))
 
     def forward(self, x: Tensor, state: Tensor) -> Tensor:
-        """Whole sequences [L, B, F] from their first states [B, *state_shape], in one call."""
+        """Whole sequences [L, B, H] from their first states [B, *state_shape], in one call."""
         state = state.transpose(0, 1)
         return self.rnn(x, (state[0::2].contiguous(), state[1::2].contiguous()))[0]
 
     def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """One step [N, F] on the same weights. The cell form costs a third of a call to nn.LSTM."""
+        """One step [N, H] on the same weights. The cell form costs a third of a call to nn.LSTM."""
         old, new = state.unbind(1), []
         for layer, weights in enumerate(self.rnn.all_weights):
             x, c = torch.lstm_cell(x, old[2 * layer : 2 * layer + 2], *weights)
@@ -709,7 +714,7 @@ class Agent(nn.Module):
         self.encoder = Encoder(spaces, args.lstm_size)
         self.memory = Memory(args.lstm_size, args)
         self.actor = DuelingActor(spaces.action.sizes, args)
-        self.aux = linear(args.lstm_size, max(spaces.float_size, 1), gain=0.01)
+        self.aux = linear(2 * args.lstm_size, max(spaces.float_size, 1), gain=0.01)
         self.target = copy.deepcopy(self).requires_grad_(False)  # a part of the agent, so checkpoints hold it
         self.target.encoder.normaliser = self.encoder.normaliser
 
@@ -720,12 +725,12 @@ class Agent(nn.Module):
         """Features [N, F] for one step of each env, and the next state."""
         x = self.encoder(inputs)
         output, state = self.memory.step(x, state)
-        return x + output, state
+        return torch.cat([x, output], dim=-1), state
 
     def forward(self, inputs: Inputs, state: Tensor, valid: Tensor) -> Tensor:
         """Features [L, B, F] for sequences that are padded at the end."""
         x = self.encoder(inputs, valid)
-        return x + self.memory(x, state)
+        return torch.cat([x, self.memory(x, state)], dim=-1)
 
     def aux_loss(self, features: Tensor, change: Tensor) -> Tensor:
         """The error in predicting how the observation has just changed. Only floats count; with none, it is 0.
@@ -846,12 +851,10 @@ class Replay:
         present, valid = (
             torch.as_tensor(x, device=device) for x in (t <= end, (start <= t) & (t < np.minimum(stop, last)))
         )
-        steps = map(take, ["action", "reward", "terminated"])
+        inputs, state = Inputs(*map(take, Inputs._fields)), take("state", rows[0])
         weights = torch.as_tensor(weight, dtype=torch.float32, device=device)
-        return Batch(Inputs(*map(take, Inputs._fields)), take("state", rows[0]), *steps, present, valid, weights), (
-            episode,
-            env,
-        )
+        batch = Batch(inputs, state, take("action"), take("reward"), take("terminated"), present, valid, weights)
+        return batch, (episode, env)
 
     def prioritise(self, episodes: tuple[np.ndarray, np.ndarray], error: Tensor, valid: Tensor) -> None:
         """Mostly a window's largest TD error, which a mean over its steps would wash out."""
@@ -906,6 +909,14 @@ def standardise(x: Tensor, valid: Tensor) -> Tensor:
     return (x - mean) / (var.sqrt() + 1e-8)
 
 
+def aux_targets(vector: Tensor, known: Tensor) -> Tensor:
+    """Each entry's change since the step before, standardised over the steps where that is `known`."""
+    change = vector - vector.roll(1, 0)
+    # An entry that jumps about is a symbol or noise. Learning its changes would crowd out longer memories.
+    smooth = moments(change[known])[2] < 0.5 * moments(vector[known])[2]
+    return standardise(change, known).clamp(-10, 10) * smooth
+
+
 def dqn_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor], Tensor]:
     """The loss of a batch, the means to log, and each trained step's absolute TD error."""
 
@@ -922,7 +933,7 @@ def dqn_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
 
     change_known = batch.valid.clone()
     change_known[0] = False
-    change = standardise(batch.inputs.vector - batch.inputs.vector.roll(1, 0), change_known).clamp(-10, 10)
+    change = aux_targets(batch.inputs.vector, change_known)
     aux_loss = agent.aux_loss(features, change) * change_known
 
     with torch.no_grad():

@@ -12,7 +12,7 @@
     python ppo_lstm_masked.py --evaluate runs/NAME/checkpoint.pt --capture-video
 
 Shapes: T steps in a rollout, N envs, L steps in a sequence, B sequences, D entries in the observation vector,
-P pixels, F features, K factors in an action, M choices in the widest factor.
+P pixels, H LSTM units, F = 2H features, K factors in an action, M choices in the widest factor.
 
 Envs reset on the step after an episode ends. That idle step shows the final observation and is no transition, so
 `valid[t] = not (terminated[t - 1] or truncated[t - 1])`. Idle steps and padding leave every mean through `masked_mean`.
@@ -21,7 +21,7 @@ The mask comes from an `action_masks()` method, `info["action_mask"]` or the `ac
 It is stored with its step, so that learning scores each action against the choices that the agent had.
 
 Departures from textbook PPO:
-- The previous action is an input, and the heads see the sum of the LSTM's input and its output.
+- The previous action is an input, and the heads see the LSTM's input beside its output.
 - An auxiliary head predicts how the observation has just changed (`--aux-coef 0` turns it off).
 - The LSTM's gates start with a spread of time scales (`--gate-horizon 0` turns it off).
 - Gaussian exploration is correlated in time (`--noise-correlation 0` turns it off).
@@ -129,7 +129,7 @@ class Args:
     """longest time scale of the LSTM's gates at the start, in steps; 0 for zero biases"""
     prev_reward: bool = False
     """give the agent the previous reward as an input"""
-    learning_rate: float = 2e-3
+    learning_rate: float = 1.5e-3
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
@@ -142,7 +142,7 @@ class Args:
 
     num_steps: Count = 128
     """steps of each env in a rollout"""
-    bptt_len: Count = 16
+    bptt_len: Count = 32
     """longest sequence that gradients flow through, in steps"""
     num_minibatches: Count = 8
     """minibatches in an epoch"""
@@ -164,7 +164,7 @@ class Args:
     """weight of the value loss"""
     target_kl: float | None = None
     """end an update after an epoch whose mean KL exceeds this"""
-    noise_correlation: float = 0.5
+    noise_correlation: float = 0.8
     """correlation of one step's exploration noise with the next, for Box actions"""
     replay_tolerance: float = 1e-3
     """stop if acted and replayed log-probabilities differ by more than this"""
@@ -335,7 +335,9 @@ def make_envs(args: Args, video_dir: Path | None = None) -> VectorEnv:
         return hide_velocities(envs, args.env_id)
     if spec.entry_point is None:
         raise RunError(f"{args.env_id} exists only as a vector env: use --vector-mode native")
-    makers = [partial(make_env, base_id, None if i else video_dir, **args.env_kwargs) for i in range(args.num_envs)]
+    makers: list[Any] = [
+        partial(make_env, base_id, None if i else video_dir, **args.env_kwargs) for i in range(args.num_envs)
+    ]
     makers = [partial(ReportMask, make) for make in makers]
     if args.vector_mode == "async":  # shared memory cannot hold every space
         envs = gym.vector.AsyncVectorEnv(makers, shared_memory=False, autoreset_mode=AutoresetMode.NEXT_STEP)
@@ -599,7 +601,8 @@ def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
 
 
 def head(size: int, outputs: int, gain: float) -> nn.Sequential:
-    return nn.Sequential(linear(size, size), nn.ReLU(), linear(size, outputs, gain))
+    """One hidden layer on the features, which are the LSTM's input and output side by side."""
+    return nn.Sequential(linear(2 * size, size), nn.ReLU(), linear(size, outputs, gain))
 
 
 class ImageEncoder(nn.Module):
@@ -623,7 +626,7 @@ class ImageEncoder(nn.Module):
 
 
 class Encoder(nn.Module):
-    """Maps each step's inputs to F numbers, with no notion of time."""
+    """Maps each step's inputs to H numbers, with no notion of time."""
 
     def __init__(self, spaces: Spaces, size: int) -> None:
         super().__init__()
@@ -639,7 +642,7 @@ class Encoder(nn.Module):
             for cnn, pixels in zip(self.cnns, inputs.pixels[valid].split(self.image_sizes, 1), strict=True):
                 code = cnn(pixels)
                 columns.append(code.new_zeros(*valid.shape, code.shape[1]).index_put((valid,), code))
-        return self.mix(torch.cat(columns, dim=-1)).tanh()
+        return self.mix(torch.cat(columns, dim=-1))  # linear, so that the LSTM can take exact differences
 
 
 class Memory(nn.Module):
@@ -651,17 +654,19 @@ class Memory(nn.Module):
         self.state_shape = (2 * args.lstm_layers, args.lstm_size)  # h, then c, of each layer
         for name, parameter in self.rnn.named_parameters():
             (nn.init.zeros_ if "bias" in name else nn.init.orthogonal_)(parameter)
-            if "bias_ih" in name and args.gate_horizon:  # chrono initialisation, with log-uniform time scales
+            if "bias_ih" in name and args.gate_horizon:
+                # Chrono initialisation: a unit with these biases remembers for about exp(bias) steps. Half the units
+                # keep a bias of 0, because estimating a velocity takes a short memory.
                 input_gate, forget_gate, _, _ = parameter.detach().chunk(4)
-                input_gate.copy_(-forget_gate.uniform_(0, math.log(args.gate_horizon)))
+                input_gate.copy_(-forget_gate.uniform_(-1, 1).relu_().mul_(math.log(args.gate_horizon)))
 
     def forward(self, x: Tensor, state: Tensor) -> Tensor:
-        """Whole sequences [L, B, F] from their first states [B, *state_shape], in one call."""
+        """Whole sequences [L, B, H] from their first states [B, *state_shape], in one call."""
         state = state.transpose(0, 1)
         return self.rnn(x, (state[0::2].contiguous(), state[1::2].contiguous()))[0]
 
     def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """One step [N, F] on the same weights. The cell form costs a third of a call to nn.LSTM."""
+        """One step [N, H] on the same weights. The cell form costs a third of a call to nn.LSTM."""
         old, new = state.unbind(1), []
         for layer, weights in enumerate(self.rnn.all_weights):
             x, c = torch.lstm_cell(x, old[2 * layer : 2 * layer + 2], *weights)
@@ -734,7 +739,7 @@ class Agent(nn.Module):
         actor = CategoricalActor if spaces.action.kind == "category" else GaussianActor
         self.actor: CategoricalActor | GaussianActor = actor(spaces.action.sizes, args)
         self.critic = head(args.lstm_size, 1, gain=1.0)
-        self.aux = linear(args.lstm_size, max(spaces.float_size, 1), gain=0.01)
+        self.aux = linear(2 * args.lstm_size, max(spaces.float_size, 1), gain=0.01)
         self.return_normaliser = Normaliser()
 
     def initial_state(self, n: int) -> Tensor:
@@ -744,12 +749,12 @@ class Agent(nn.Module):
         """Features [N, F] for one step of each env, and the next state."""
         x = self.encoder(inputs)
         output, state = self.memory.step(x, state)
-        return x + output, state
+        return torch.cat([x, output], dim=-1), state
 
     def forward(self, inputs: Inputs, state: Tensor, valid: Tensor) -> Tensor:
         """Features [L, B, F] for sequences that are padded at the end."""
         x = self.encoder(inputs, valid)
-        return x + self.memory(x, state)
+        return torch.cat([x, self.memory(x, state)], dim=-1)
 
     def aux_loss(self, features: Tensor, change: Tensor) -> Tensor:
         """The error in predicting how the observation has just changed. Only floats count; with none, it is 0.
@@ -864,6 +869,14 @@ def standardise(x: Tensor, valid: Tensor) -> Tensor:
     return (x - mean) / (var.sqrt() + 1e-8)
 
 
+def aux_targets(vector: Tensor, known: Tensor) -> Tensor:
+    """Each entry's change since the step before, standardised over the steps where that is `known`."""
+    change = vector - vector.roll(1, 0)
+    # An entry that jumps about is a symbol or noise. Learning its changes would crowd out longer memories.
+    smooth = moments(change[known])[2] < 0.5 * moments(vector[known])[2]
+    return standardise(change, known).clamp(-10, 10) * smooth
+
+
 class Batch(NamedTuple):
     """What the loss reads: [T, N, ...] for a rollout, and [L, B, ...] for a minibatch."""
 
@@ -886,7 +899,7 @@ def make_batch(rollout: Rollout, args: Args) -> Batch:
         advantage = standardise(advantage, rollout.valid)
     change_known = rollout.valid & ~rollout.episode_start
     change_known[0] = False
-    change = standardise(rollout.inputs.vector - rollout.inputs.vector.roll(1, 0), change_known).clamp(-10, 10)
+    change = aux_targets(rollout.inputs.vector, change_known)
     return Batch(*rollout[:5], advantage, target, change, change_known, rollout.valid)
 
 
@@ -1412,7 +1425,7 @@ def exit_on_signals() -> Iterator[None]:
 
 
 def check_buffer(agent: Agent, args: Args) -> None:
-    spaces, floats = agent.spaces, agent.initial_state(1).numel() + 3 * args.lstm_size
+    spaces, floats = agent.spaces, agent.initial_state(1).numel() + 4 * args.lstm_size
     step_bytes = 4 * (floats + 4 * spaces.vector_size + spaces.previous_size) + sum(map(math.prod, spaces.images))
     step_bytes += spaces.choices.size
     # `collect` holds each step twice while it stacks them.

@@ -59,5 +59,5 @@ class ImageCue(Cue):
         return image
 
 
-gym.register("Cue-v0", Cue)
-gym.register("ImageCue-v0", ImageCue)
+gym.register("Cue-v0", f"{__name__}:Cue")
+gym.register("ImageCue-v0", f"{__name__}:ImageCue")

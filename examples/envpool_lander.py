@@ -40,4 +40,4 @@ class EnvPoolLanderNoVel(gym.vector.VectorEnv):
         return obs, reward, terminated, truncated, {}
 
 
-gym.register("EnvPoolLanderNoVel-v0", vector_entry_point=EnvPoolLanderNoVel)
+gym.register("EnvPoolLanderNoVel-v0", vector_entry_point=f"{__name__}:EnvPoolLanderNoVel")

@@ -49,7 +49,8 @@ class AgentSlots(gym.vector.VectorEnv):
     def batch(self) -> tuple[Any, dict[str, Any]]:
         space = self.single_observation_space
         info = {"action_mask": self.masks} if any(mask is not None for mask in self.masks) else {}
-        return concatenate(space, self.obs, create_empty_array(space, self.num_envs)), info
+        out: Any = create_empty_array(space, self.num_envs)
+        return concatenate(space, self.obs, out), info
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         for i, world in enumerate(self.worlds):
@@ -82,4 +83,4 @@ def from_module(num_envs: int, module: str, **kwargs: Any) -> AgentSlots:
     return AgentSlots(lambda: importlib.import_module(module).parallel_env(**kwargs), num_envs)
 
 
-gym.register("PettingZoo-v0", vector_entry_point=from_module)
+gym.register("PettingZoo-v0", vector_entry_point=f"{__name__}:from_module")

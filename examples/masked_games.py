@@ -55,6 +55,6 @@ class NoRepeatsUntilMismatch(NoRepeats):
         return obs, reward, terminated, truncated, info
 
 
-gym.register("MaskedBattleship-v0", lambda: NoRepeats(BattleshipEasy()))
-gym.register("MaskedMineSweeper-v0", lambda: NoRepeats(MineSweeperEasy()))
-gym.register("MaskedConcentration-v0", lambda: NoRepeatsUntilMismatch(ConcentrationEasy()))
+gym.register("MaskedBattleship-v0", lambda **_: NoRepeats(BattleshipEasy()))
+gym.register("MaskedMineSweeper-v0", lambda **_: NoRepeats(MineSweeperEasy()))
+gym.register("MaskedConcentration-v0", lambda **_: NoRepeatsUntilMismatch(ConcentrationEasy()))

@@ -30,7 +30,7 @@ def reshaped(script, name):
 
 class Audit:
     def __init__(self, path):
-        if not Path(path).is_file():
+        if not Path(path).expanduser().is_file():
             raise pytest.UsageError(f"no script at {path}")
         try:
             self.script = load(path)

@@ -32,7 +32,7 @@ SPACES["nested"] = Dict(
 
 
 class Counter(gym.Env):
-    """Shows [step in the episode, a tag unique to the step, offset + noise]. Episode lengths cycle through `lengths`."""
+    """Shows [step in the episode, a tag unique to the step, offset + noise]. Episodes cycle through `lengths`."""
 
     metadata: ClassVar = {"render_modes": ["rgb_array"], "render_fps": 4}
     seeds: ClassVar = []

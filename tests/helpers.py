@@ -24,7 +24,7 @@ only, audit = pytest.mark.only, pytest.mark.audit
 @cache
 def load(path):
     """Imports a script from anywhere, under any file name."""
-    path = Path(path).resolve()
+    path = Path(path).expanduser().resolve()
     if path.parent == ROOT.resolve() and path.stem in SCRIPTS:
         return importlib.import_module(path.stem)
     sys.path.append(str(path.parent))

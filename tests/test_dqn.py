@@ -24,7 +24,7 @@ def targets(lab, batch, monkeypatch):
 @pytest.mark.parametrize("ending", ["terminated", "truncated", "both"])
 @pytest.mark.parametrize(("n_step", "window"), [(1, None), (3, 2)])
 def test_targets_match_their_definition(script, monkeypatch, ending, n_step, window):
-    """A target is not n rewards plus the target network's value of the agent's choice, with only truncation bootstrapped."""
+    """A target is not n rewards plus, unless terminated, the target network's value of the agent's choice."""
     flags = dict(n_step=n_step, episodic_update_len=window, burn_in=9, gamma=0.9, reward_scale=2.0)
     lab = Lab(script, env_kwargs={"lengths": [6], "ending": ending}, **flags)
     lab.collect(14)

@@ -156,7 +156,7 @@ def test_peaked_logits_stay_finite(script):
 @pytest.mark.parametrize("actions", ["multi", "box"])
 def test_samples_and_scores_agree_with_torch_distributions(script, actions):
     lab = Lab(script, env_kwargs={"actions": actions})
-    actor, features, n = lab.agent.actor, torch.randn(1, 16), 20_000
+    actor, features, n = lab.agent.actor, torch.randn(1, 32), 20_000
     mask = [lab.runner.inputs.mask[:1]] if "mask" in script.Inputs._fields else []
     with torch.no_grad():
         noise, out = actor.noise(2, n), actor.net(features)[0]

@@ -98,6 +98,14 @@ def test_the_previous_reward_is_an_input_only_on_request(script):
         assert torch.equal(labs[0].runner.inputs.previous, labs[1].runner.inputs.previous) != wanted
 
 
+def test_the_auxiliary_target_is_the_change_of_smooth_entries_only(script):
+    torch.manual_seed(0)
+    velocity, known = torch.randn(200, 4), (torch.arange(200) > 0)[:, None].expand(200, 4)
+    target = script.aux_targets(torch.stack([100 + 0.01 * velocity.cumsum(0), velocity], -1), known)
+    torch.testing.assert_close(target[1:, :, 0], velocity[1:], atol=0.2, rtol=0)
+    assert not target[..., 1].any()
+
+
 def test_the_normaliser_matches_the_statistics_of_all_it_has_seen(script):
     torch.manual_seed(0)
     normaliser, x = script.Normaliser(2), torch.randn(500, 2) * torch.tensor([0.01, 5]) + 100

@@ -1,0 +1,57 @@
+"""Every recorded learning run: its name, what trains it, and the flags that are not defaults."""
+
+SCRIPTS = PPO, MASKED, WHOLESEQ, DQN = ["ppo_lstm", "ppo_lstm_masked", "ppo_lstm_wholeseq", "dqn_lstm_episodic"]
+LANDER, CARTPOLE, PENDULUM = "LunarLanderNoVel-v2", "CartPoleNoVel-v1", "PendulumNoVel-v1"
+ENVPOOL = dict(env_id="examples.envpool_lander:EnvPoolLanderNoVel-v0", vector_mode="native")
+SPREAD = dict(env_id="examples.many_agents:PettingZoo-v0", env_kwargs={"module": "mpe2.simple_spread_v3"})
+POPGYM = ["RepeatFirstEasy", "RepeatPreviousEasy", "CountRecallEasy", "NoisyPositionOnlyCartPoleEasy"]
+GAMES = ["MineSweeper", "Battleship", "Concentration"]
+DISTANCES = [25, 100, 250, 500]
+
+
+def run(trainer: str, env_id: str, steps: float | None = None, **flags: Any) -> tuple[str, dict[str, Any]]:
+    return trainer, {"env_id": env_id, **({"total_timesteps": int(steps)} if steps else {}), **flags}
+
+
+def cue(trainer: str, distance: int, steps: float) -> tuple[str, dict[str, Any]]:
+    return run(trainer, "examples.cue:Cue-v0", steps, env_kwargs={"distance": distance}, eval_episodes=200)
+
+
+EXPERIMENTS = {
+    "lander": run(PPO, LANDER, 1e6),
+    "cartpole": run(PPO, CARTPOLE, 1e5),
+    "pendulum": run(PPO, PENDULUM, 3e5),
+    "mountaincar": run(PPO, "MountainCarContinuousNoVel-v0", 3e5),
+    "lander-continuous": run(PPO, "LunarLanderContinuousNoVel-v2", 1e6),
+    "wholeseq-lander": run(WHOLESEQ, LANDER, 1e6),
+    "wholeseq-cartpole": run(WHOLESEQ, CARTPOLE, 2e5),
+    "wholeseq-pendulum": run(WHOLESEQ, PENDULUM, 5e5),
+    "dqn-cartpole": run(DQN, CARTPOLE, 3e5),
+    "dqn-lander": run(DQN, LANDER, 2e6),
+    "dqn-cue": cue(DQN, 50, 5e5),
+    "zoo-cartpole": run("RecurrentPPO", CARTPOLE),
+    "zoo-lander": run("RecurrentPPO", LANDER, as_long_as="lander"),
+    "zoo-pendulum": run("RecurrentPPO", PENDULUM, as_long_as="pendulum"),
+    "ablation-aux": run(PPO, LANDER, 1e6, aux_coef=0.0),
+    "ablation-gates": run(PPO, LANDER, 1e6, gate_horizon=0),
+    **{f"untuned-{name}": run(PPO, f"popgym:popgym-{name}-v0", 3e5) for name in POPGYM},
+    "untuned-minigrid": run(PPO, "minigrid:MiniGrid-MemoryS7-v0", 1e6),
+    "image-cue": run(PPO, "examples.cue:ImageCue-v0", 4e4),
+    "taxi": run(MASKED, "Taxi-v4", 5e5),
+    **{
+        f"game-{game}-{trainer}": run(trainer, f"examples.masked_games:Masked{game}-v0", 3e5)
+        for game in GAMES
+        for trainer in (MASKED, PPO, "MaskablePPO")
+    },
+    **{
+        f"cue-{trainer}-{distance}": cue(trainer, distance, 1e6)
+        for trainer in (WHOLESEQ, PPO)
+        for distance in DISTANCES
+    },
+    "scale-envpool": (PPO, {**ENVPOOL, "total_timesteps": 1_000_000, "judge_on": LANDER}),
+    "scale-torchrun": run(PPO, LANDER, 1e6, processes=2),
+    "scale-agents": (
+        PPO,
+        {**SPREAD, "vector_mode": "native", "num_envs": 24, "total_timesteps": 400_000, "ent_coef": 0.0},
+    ),
+}
