@@ -1,5 +1,7 @@
 """Every recorded learning run: its name, what trains it, and the flags that are not defaults."""
 
+from typing import Any
+
 SCRIPTS = PPO, MASKED, WHOLESEQ, DQN = ["ppo_lstm", "ppo_lstm_masked", "ppo_lstm_wholeseq", "dqn_lstm_episodic"]
 LANDER, CARTPOLE, PENDULUM = "LunarLanderNoVel-v2", "CartPoleNoVel-v1", "PendulumNoVel-v1"
 ENVPOOL = dict(env_id="examples.envpool_lander:EnvPoolLanderNoVel-v0", vector_mode="native")
