@@ -422,15 +422,12 @@ class Part:
 
 def describe(space: Any, path: list[str | int]) -> Part:
     """Discrete is MultiDiscrete with one factor, and MultiBinary is factors of two."""
+    shape, dtype = list(space.shape), str(space.dtype)
     if isinstance(space, Box):
-        return Part(
-            "real", path, list(space.shape), str(space.dtype), *np.reshape([space.low, space.high], (2, -1)).tolist()
-        )
+        return Part("real", path, shape, dtype, space.low.ravel().tolist(), space.high.ravel().tolist())
     sizes = np.full(space.shape, 2) if isinstance(space, MultiBinary) else getattr(space, "n", None) or space.nvec
     low = np.ravel(getattr(space, "start", 0 * sizes)).astype(np.int64)
-    return Part(
-        "category", path, list(space.shape), str(space.dtype), low.tolist(), (low + np.ravel(sizes) - 1).tolist()
-    )
+    return Part("category", path, shape, dtype, low.tolist(), (low + np.ravel(sizes) - 1).tolist())
 
 
 def find_parts(space: gym.Space, path: list[str | int]) -> list[Part]:
@@ -1279,7 +1276,8 @@ class Run:
             check_video(args)
         self.dir: Path = all_gather(claim_run_dir(args) if rank() == 0 else None)[0]
         if args.track and rank() == 0:
-            self.wandb = cleanup.enter_context(start_wandb(args, self.dir))
+            self.wandb = start_wandb(args, self.dir)
+            cleanup.push(lambda error, *_: self.wandb.finish(exit_code=int(error is not None)))
         if rank() == 0:  # after wandb.init, which must see the writer being made
             self.writer = cleanup.enter_context(SummaryWriter(self.dir, purge_step=self.global_step + 1))
         say(f"{args.env_id} on {self.device}; results in {self.dir}")
