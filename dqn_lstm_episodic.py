@@ -21,7 +21,7 @@ An action mask comes from an `action_masks()` method, `info["action_mask"]` or t
 observation. It is stored with its step, and holds in exploration and in targets.
 
 Departures from textbook recurrent DQN:
-- Double Q-learning, a dueling head and n-step returns.
+- Double Q-learning, a dueling head, n-step returns and advantage learning (`--action-gap 0` turns that off).
 - Windows start from the state stored while acting, after a burn-in. Unlike in R2D2, gradients flow through it.
 - The previous action is an input, and the heads see the LSTM's input beside its output.
 - An auxiliary head predicts how the observation has just changed (`--aux-coef 0` turns it off).
@@ -45,10 +45,12 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
+from datetime import timedelta
 from functools import cached_property, partial, reduce
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -108,7 +110,7 @@ class Args:
     """a gymnasium id, a NoVel id, or my_module:MyEnv-v0"""
     env_kwargs: Json = field(default_factory=dict)
     """keyword arguments for the env"""
-    num_envs: Count = 16
+    num_envs: Count = 32
     """envs in each process"""
     vector_mode: Literal["sync", "async", "native"] = "sync"
     """step the envs in turn, in a subprocess each, or through the env's own vector implementation"""
@@ -133,14 +135,14 @@ class Args:
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: float = 0.99
+    gamma: float = 0.995
     """discount factor"""
     max_grad_norm: float = 10.0
     """largest norm of the gradient"""
-    aux_coef: float = 0.1
+    aux_coef: float = 1.0
     """weight of the loss for predicting the observation's last change"""
 
-    buffer_size: Count = 100_000
+    buffer_size: Count = 200_000
     """env steps that the replay of each process holds"""
     learning_starts: Count | None = None
     """env steps before the first update; by default 5,000, or a quarter of the run or of the replay if that is less"""
@@ -158,13 +160,15 @@ class Args:
     """steps before a window that only refresh the stored state"""
     n_step: Count = 5
     """steps of real rewards in a target"""
+    action_gap: float = 0.7
+    """how much of its shortfall from the best action is taken off an action's target; 0 is plain Q-learning"""
     reward_scale: float = 0.1
     """factor on the rewards in targets; logged Q-values are in these units"""
     start_e: float = 1.0
     """chance of a random action at the start"""
-    end_e: float = 0.02
+    end_e: float = 0.03
     """chance of a random action at the end"""
-    exploration_fraction: float = 0.2
+    exploration_fraction: float = 0.1
     """fraction of the run over which that chance falls"""
     priority_alpha: float = 0.0
     """how strongly to favour episodes with large TD errors; 0 samples evenly, 0.6 is usual"""
@@ -172,8 +176,8 @@ class Args:
     """strength of the importance weights at the start; it rises to 1"""
     save_replay: bool = True
     """save the replay beside the checkpoint, and load it on --resume"""
-    log_interval: Count = 2048
-    """env steps between logs"""
+    iteration_steps: Count = 2048
+    """env steps between logs, and between moves of the normaliser and the learning rate"""
 
     exp_name: str = Path(__file__).stem
     """name of the experiment, used in the run folder's name"""
@@ -212,7 +216,8 @@ def check_args(args: Args) -> None:
         "at least 1": (
             lambda x: x >= 1,
             "num_envs total_timesteps torch_threads lstm_size lstm_layers eval_max_steps "
-            "buffer_size train_frequency target_network_frequency batch_size episodic_update_len n_step log_interval",
+            "buffer_size train_frequency target_network_frequency batch_size episodic_update_len n_step "
+            "iteration_steps",
         ),
         "finite and at least 0": (
             lambda x: 0 <= x < math.inf,
@@ -220,7 +225,10 @@ def check_args(args: Args) -> None:
             "learning_starts burn_in priority_alpha",
         ),
         "above 0": (lambda x: x > 0, "max_grad_norm tau reward_scale"),
-        "between 0 and 1": (lambda x: 0 <= x <= 1, "gamma tau start_e end_e exploration_fraction priority_beta"),
+        "between 0 and 1": (
+            lambda x: 0 <= x <= 1,
+            "gamma tau action_gap start_e end_e exploration_fraction priority_beta",
+        ),
     }
     for wanted, (holds, names) in ranges.items():
         for name in names.split():
@@ -264,6 +272,8 @@ def hide_velocities(env: Any, env_id: str) -> Any:
 
 def find_env(env_id: str) -> gym.envs.registration.EnvSpec:
     module, _, name = NOVEL.get(env_id, (env_id,))[0].rpartition(":")
+    if module.startswith(".") or module.endswith(".py"):
+        raise RunError(f"write the module as you would import it, not as the path {module}")
     if module:
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())
@@ -284,12 +294,17 @@ def find_env(env_id: str) -> gym.envs.registration.EnvSpec:
 
 @contextmanager
 def explain_env_errors() -> Iterator[None]:
+    """Missing packages and wrong arguments get a message. Bugs in the user's env keep their traceback."""
     try:
         yield
+    except ImportError as error:
+        if Path(gym.__file__).parent not in Path(traceback.extract_tb(error.__traceback__)[-1].filename).parents:
+            raise
+        raise RunError(f"{error}: pip install {error.name}" if error.name else str(error)) from None
     except gym.error.DependencyNotInstalled as error:
         raise RunError(str(error)) from None
     except TypeError as error:
-        if "__init__() got an unexpected keyword argument" not in str(error):
+        if "got an unexpected keyword argument" not in str(error):
             raise
         raise RunError(f"the env refuses an argument from --env-kwargs or --capture-video: {error}") from None
 
@@ -305,16 +320,23 @@ def make_env(env_id: str, video_dir: Path | None = None, **kwargs: Any) -> gym.E
     return hide_velocities(env, env_id)
 
 
+def make_in_worker(make: Callable[[], gym.Env], parent: int, seed: int) -> gym.Env:
+    """Forked workers inherit one state of the global generators, so envs that use those would all play alike."""
+    if os.getpid() != parent:
+        seed_everything(seed)
+    return make()
+
+
 class ReportMask(gym.Wrapper):
     """Puts the env's mask into `info`, which comes back from an async worker together with the step."""
 
     def __init__(self, make: Callable[[], gym.Env]) -> None:
         super().__init__(env := make())
-        self.method = env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
+        self.method: Any = env.has_wrapper_attr("action_masks") and env.get_wrapper_attr("action_masks")
 
     def report(self, info: dict[str, Any], terminated: bool) -> dict[str, Any]:
         # Envs written for MaskablePPO are never asked for a mask in a terminal state, and may not have one.
-        mask = self.method() if self.method and not terminated else info.get("action_mask")
+        mask = self.method() if callable(self.method) and not terminated else info.get("action_mask")
         # In a list, the mask passes through the vector env as it is, whatever its shape and type.
         return info if mask is None else {**info, "action_mask": [copy.copy(mask)]}
 
@@ -350,7 +372,8 @@ def make_envs(args: Args, video_dir: Path | None = None) -> VectorEnv:
         partial(make_env, base_id, None if i else video_dir, **args.env_kwargs) for i in range(args.num_envs)
     ]
     makers = [partial(ReportMask, make) for make in makers]
-    if args.vector_mode == "async":  # shared memory cannot hold every space
+    if args.vector_mode == "async":  # without shared memory, which cannot hold every space
+        makers = [partial(make_in_worker, make, os.getpid(), random.getrandbits(32)) for make in makers]
         envs = gym.vector.AsyncVectorEnv(makers, shared_memory=False, autoreset_mode=AutoresetMode.NEXT_STEP)
     else:
         envs = gym.vector.SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.NEXT_STEP)
@@ -925,6 +948,8 @@ def dqn_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
     with torch.no_grad():  # double Q-learning: the agent picks the action and the target network values it
         target_q = agent.target.actor(agent.target(batch.inputs, batch.state, batch.present), batch.inputs.mask)
         target = td_targets(batch, value_of(q.argmax(-1), target_q), args)
+        # Advantage learning. One action changes little, so without a wider gap noise would decide the greedy choice.
+        target -= args.action_gap * (target_q.amax(-1).mean(-1) - value_of(batch.action, target_q))
     taken = value_of(batch.action, q)
     td_loss = batch.weight * nn.functional.huber_loss(taken, target, reduction="none")
 
@@ -1041,9 +1066,10 @@ def evaluate(agent: Agent, args: Args, memory: bool = True, video_dir: Path | No
             ended = (owed > 0) & valid & ~runner.valid
             stuck = (owed > 0) & ~ended & (waited >= args.eval_max_steps)
             returns += runner.returns[ended | (stuck & valid)].tolist()
+            owed[valid.argmax()] += owed[stuck & ~valid].sum()  # the share of an agent that never appears
             owed, cut_short = (owed - ended) * ~stuck, cut_short + (stuck & valid).sum()
     if cut_short and memory:
-        say(f"{cut_short} of {len(returns)} evaluation episodes were cut at --eval-max-steps {args.eval_max_steps}")
+        say(f"{cut_short} episodes were cut at --eval-max-steps; {len(returns)} of {args.eval_episodes} were played")
     set_random_state(random_state)
     return np.array(returns)
 
@@ -1086,8 +1112,8 @@ def load_checkpoint(path: str | Path) -> dict[str, Any]:
     if not Path(path).is_file():
         raise RunError(f"no checkpoint file at {path}; a run folder holds one as checkpoint.pt")
     try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-        algorithm, version = checkpoint.get("algorithm"), checkpoint["format_version"]
+        checkpoint = {**torch.load(path, map_location="cpu", weights_only=True)}
+        algorithm, version = checkpoint["algorithm"], checkpoint["format_version"]
     except Exception as error:  # a foreign file can fail in many ways
         raise RunError(f"{path} is not a checkpoint of these scripts, or is damaged ({type(error).__name__})") from None
     if algorithm != ALGORITHM:
@@ -1127,8 +1153,9 @@ def save_replay(replay: Replay, folder: Path) -> None:
             torch.save({**header, "time": replay.time, "top_priority": replay.top_priority, "arrays": arrays}, file)
 
 
-def load_replay(replay: Replay, folder: Path) -> None:
-    if not (replay.args.save_replay and (path := replay_path(folder)).exists()):
+def load_replay(replay: Replay, saved_with: dict[str, Any]) -> None:
+    args, path = plain(replay.args), replay_path(Path(str(replay.args.resume)).parent)
+    if not (args["save_replay"] and path.exists() and all(args[k] == saved_with[k] for k in ("env_id", "env_kwargs"))):
         return say("no replay is loaded, so it fills up again before updates go on")
     try:
         saved = torch.load(path, weights_only=True, mmap=True)
@@ -1138,6 +1165,7 @@ def load_replay(replay: Replay, folder: Path) -> None:
             array[: len(saved["arrays"][name])] = saved["arrays"][name].numpy()
     except Exception as error:  # a damaged file can fail in many ways
         raise RunError(f"cannot load {path}: {error}. Move it away, or pass --no-save-replay") from None
+    np.nan_to_num(replay.arrays["state"], copy=False)  # from a run that stopped at a NaN
     replay.time, replay.top_priority = saved["time"], saved["top_priority"]
 
 
@@ -1192,7 +1220,8 @@ def resolve_args(args: Args) -> tuple[Args, dict[str, Any] | None]:
         checkpoint, defaults = load_checkpoint(path), asdict(Args())
         given = {k: v for k, v in asdict(args).items() if k in vars(args)["given"] or v != defaults[k]}
         args = replace(saved_args(checkpoint, evaluating=not args.resume), **given)
-        if args.resume and args.env_id != checkpoint["args"]["env_id"] and not args.run_dir:
+        in_place = not args.run_dir or Path(args.run_dir).resolve() == Path(path).resolve().parent
+        if args.resume and args.env_id != checkpoint["args"]["env_id"] and in_place:
             raise RunError(f"{path} was trained on {checkpoint['args']['env_id']}: another env needs a new --run-dir")
     check_args(args)
     return args, checkpoint
@@ -1254,14 +1283,18 @@ class Run:
         self.args, self.device = args, torch.device("cpu")
         torch.set_num_threads(args.torch_threads)
         if args.cuda and torch.cuda.is_available():
+            if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.cuda.device_count():
+                raise RunError("there are more processes than GPUs: lower --nproc-per-node, or pass --no-cuda")
             self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
             torch.cuda.set_device(self.device)
             torch.backends.cudnn.allow_tf32 = False  # or acting and learning would round differently
         if "TORCHELASTIC_RUN_ID" in os.environ:
-            dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
+            # The timeout is long because the other processes wait while rank 0 evaluates.
+            dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo", timeout=timedelta(minutes=30))
             cleanup.callback(dist.destroy_process_group)
+        spaces = read_spaces(args)
         seed_everything(args.seed)
-        self.agent = Agent(read_spaces(args), args)
+        self.agent = Agent(spaces, args)
         if checkpoint:
             load_weights(self.agent, checkpoint)
         self.agent.load_state_dict(all_gather(self.agent.state_dict())[0])  # machines may round differently
@@ -1417,15 +1450,19 @@ def learn(run: Run, runner: Runner, replay: Replay) -> None:
     first_update = run.global_step + max(
         all_gather(max(warm_up, 2 * args.num_envs * processes) - replay.time * args.num_envs * processes)
     )
+    if first_update >= args.total_timesteps > run.global_step:
+        say("warning: the run ends before --learning-starts, so nothing will be learned")
     while (step := run.global_step) < args.total_timesteps:
         learning_rate, started, seen, sums = run.set_learning_rate(), step, [], Counter[str]()
-        while step < min(started + args.log_interval, args.total_timesteps):
+        # An iteration ends with the warm-up, so that the normaliser is ready for the first update.
+        stop = min(step + args.iteration_steps, first_update if step < first_update else math.inf)
+        while step < min(stop, args.total_timesteps):
             progress = step / args.total_timesteps
             epsilon = float(np.interp(progress, [0, args.exploration_fraction], [args.start_e, args.end_e]))
             beta = args.priority_beta + (1 - args.priority_beta) * progress
             seen.append(collect(agent, runner, replay, epsilon))
             before, step = step, step + int(all_sum(torch.tensor(len(seen[-1]), device=run.device)))
-            if step >= first_update:
+            if before >= first_update:
                 for _ in range(times_due(args.train_frequency * processes, before, step)):
                     sums.update(update(agent, run.optimizer, replay, beta, args))
                 for _ in range(times_due(args.target_network_frequency * processes, before, step)):
@@ -1446,8 +1483,8 @@ def train(args: Args) -> dict[str, Any]:
         run = Run(args, cleanup)
         if not run.args.evaluate:
             replay = Replay(run.agent, run.args)
-            if run.args.resume:
-                load_replay(replay, Path(run.args.resume).parent)
+            if run.checkpoint:
+                load_replay(replay, run.checkpoint["args"])
             try:
                 with run.training() as runner:
                     learn(run, runner, replay)

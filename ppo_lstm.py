@@ -41,10 +41,12 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
+from datetime import timedelta
 from functools import cached_property, partial, reduce
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -249,6 +251,8 @@ def hide_velocities(env: Any, env_id: str) -> Any:
 
 def find_env(env_id: str) -> gym.envs.registration.EnvSpec:
     module, _, name = NOVEL.get(env_id, (env_id,))[0].rpartition(":")
+    if module.startswith(".") or module.endswith(".py"):
+        raise RunError(f"write the module as you would import it, not as the path {module}")
     if module:
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())
@@ -269,12 +273,17 @@ def find_env(env_id: str) -> gym.envs.registration.EnvSpec:
 
 @contextmanager
 def explain_env_errors() -> Iterator[None]:
+    """Missing packages and wrong arguments get a message. Bugs in the user's env keep their traceback."""
     try:
         yield
+    except ImportError as error:
+        if Path(gym.__file__).parent not in Path(traceback.extract_tb(error.__traceback__)[-1].filename).parents:
+            raise
+        raise RunError(f"{error}: pip install {error.name}" if error.name else str(error)) from None
     except gym.error.DependencyNotInstalled as error:
         raise RunError(str(error)) from None
     except TypeError as error:
-        if "__init__() got an unexpected keyword argument" not in str(error):
+        if "got an unexpected keyword argument" not in str(error):
             raise
         raise RunError(f"the env refuses an argument from --env-kwargs or --capture-video: {error}") from None
 
@@ -290,6 +299,13 @@ def make_env(env_id: str, video_dir: Path | None = None, **kwargs: Any) -> gym.E
     return hide_velocities(env, env_id)
 
 
+def make_in_worker(make: Callable[[], gym.Env], parent: int, seed: int) -> gym.Env:
+    """Forked workers inherit one state of the global generators, so envs that use those would all play alike."""
+    if os.getpid() != parent:
+        seed_everything(seed)
+    return make()
+
+
 def make_envs(args: Args, video_dir: Path | None = None) -> VectorEnv:
     spec, base_id = find_env(args.env_id), NOVEL.get(args.env_id, [args.env_id])[0]
     if args.vector_mode == "native":
@@ -302,8 +318,11 @@ def make_envs(args: Args, video_dir: Path | None = None) -> VectorEnv:
         return hide_velocities(envs, args.env_id)
     if spec.entry_point is None:
         raise RunError(f"{args.env_id} exists only as a vector env: use --vector-mode native")
-    makers = [partial(make_env, base_id, None if i else video_dir, **args.env_kwargs) for i in range(args.num_envs)]
-    if args.vector_mode == "async":  # shared memory cannot hold every space
+    makers: list[Any] = [
+        partial(make_env, base_id, None if i else video_dir, **args.env_kwargs) for i in range(args.num_envs)
+    ]
+    if args.vector_mode == "async":  # without shared memory, which cannot hold every space
+        makers = [partial(make_in_worker, make, os.getpid(), random.getrandbits(32)) for make in makers]
         envs = gym.vector.AsyncVectorEnv(makers, shared_memory=False, autoreset_mode=AutoresetMode.NEXT_STEP)
     else:
         envs = gym.vector.SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.NEXT_STEP)
@@ -1017,9 +1036,10 @@ def evaluate(agent: Agent, args: Args, memory: bool = True, video_dir: Path | No
             ended = (owed > 0) & valid & ~runner.valid
             stuck = (owed > 0) & ~ended & (waited >= args.eval_max_steps)
             returns += runner.returns[ended | (stuck & valid)].tolist()
+            owed[valid.argmax()] += owed[stuck & ~valid].sum()  # the share of an agent that never appears
             owed, cut_short = (owed - ended) * ~stuck, cut_short + (stuck & valid).sum()
     if cut_short and memory:
-        say(f"{cut_short} of {len(returns)} evaluation episodes were cut at --eval-max-steps {args.eval_max_steps}")
+        say(f"{cut_short} episodes were cut at --eval-max-steps; {len(returns)} of {args.eval_episodes} were played")
     set_random_state(random_state)
     return np.array(returns)
 
@@ -1061,8 +1081,8 @@ def load_checkpoint(path: str | Path) -> dict[str, Any]:
     if not Path(path).is_file():
         raise RunError(f"no checkpoint file at {path}; a run folder holds one as checkpoint.pt")
     try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-        algorithm, version = checkpoint.get("algorithm"), checkpoint["format_version"]
+        checkpoint = {**torch.load(path, map_location="cpu", weights_only=True)}
+        algorithm, version = checkpoint["algorithm"], checkpoint["format_version"]
     except Exception as error:  # a foreign file can fail in many ways
         raise RunError(f"{path} is not a checkpoint of these scripts, or is damaged ({type(error).__name__})") from None
     if algorithm != ALGORITHM:
@@ -1135,7 +1155,8 @@ def resolve_args(args: Args) -> tuple[Args, dict[str, Any] | None]:
         checkpoint, defaults = load_checkpoint(path), asdict(Args())
         given = {k: v for k, v in asdict(args).items() if k in vars(args)["given"] or v != defaults[k]}
         args = replace(saved_args(checkpoint, evaluating=not args.resume), **given)
-        if args.resume and args.env_id != checkpoint["args"]["env_id"] and not args.run_dir:
+        in_place = not args.run_dir or Path(args.run_dir).resolve() == Path(path).resolve().parent
+        if args.resume and args.env_id != checkpoint["args"]["env_id"] and in_place:
             raise RunError(f"{path} was trained on {checkpoint['args']['env_id']}: another env needs a new --run-dir")
     check_args(args)
     return args, checkpoint
@@ -1197,14 +1218,18 @@ class Run:
         self.args, self.device = args, torch.device("cpu")
         torch.set_num_threads(args.torch_threads)
         if args.cuda and torch.cuda.is_available():
+            if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.cuda.device_count():
+                raise RunError("there are more processes than GPUs: lower --nproc-per-node, or pass --no-cuda")
             self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
             torch.cuda.set_device(self.device)
             torch.backends.cudnn.allow_tf32 = False  # or acting and learning would round differently
         if "TORCHELASTIC_RUN_ID" in os.environ:
-            dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
+            # The timeout is long because the other processes wait while rank 0 evaluates.
+            dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo", timeout=timedelta(minutes=30))
             cleanup.callback(dist.destroy_process_group)
+        spaces = read_spaces(args)
         seed_everything(args.seed)
-        self.agent = Agent(read_spaces(args), args)
+        self.agent = Agent(spaces, args)
         if checkpoint:
             load_weights(self.agent, checkpoint)
         self.agent.load_state_dict(all_gather(self.agent.state_dict())[0])  # machines may round differently

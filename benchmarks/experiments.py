@@ -29,7 +29,7 @@ EXPERIMENTS = {
     "wholeseq-cartpole": run(WHOLESEQ, CARTPOLE, 2e5),
     "wholeseq-pendulum": run(WHOLESEQ, PENDULUM, 5e5),
     "dqn-cartpole": run(DQN, CARTPOLE, 3e5),
-    "dqn-lander": run(DQN, LANDER, 2e6),
+    "dqn-lander": run(DQN, LANDER, 1.5e6, gate_horizon=0),
     "dqn-cue": cue(DQN, 50, 5e5),
     "zoo-cartpole": run("RecurrentPPO", CARTPOLE),
     "zoo-lander": run("RecurrentPPO", LANDER, as_long_as="lander"),

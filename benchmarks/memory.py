@@ -19,12 +19,12 @@ from unittest import mock
 from benchmarks.records import provenance, save
 
 # Rare updates and many native envs fill a large replay quickly. Neither changes what it holds.
-FILL: dict[str, Any] = dict(vector_mode="native", num_envs=256, train_frequency=8192, log_interval=20_000)
+FILL: dict[str, Any] = dict(vector_mode="native", num_envs=256, train_frequency=8192, iteration_steps=20_000)
 CASES: list[tuple[str, dict[str, Any]]] = [
     ("ppo_lstm", dict(total_timesteps=100_000)),
     ("ppo_lstm", dict(total_timesteps=100_000, num_envs=160)),
-    ("dqn_lstm_episodic", dict(total_timesteps=300_000, buffer_size=100_000, **FILL)),
-    ("dqn_lstm_episodic", dict(total_timesteps=3_000_000, buffer_size=1_000_000, **FILL)),
+    ("dqn_lstm_episodic", dict(total_timesteps=500_000, buffer_size=200_000, **FILL)),
+    ("dqn_lstm_episodic", dict(total_timesteps=4_400_000, buffer_size=2_000_000, **FILL)),
 ]
 
 

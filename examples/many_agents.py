@@ -78,9 +78,13 @@ class AgentSlots(gym.vector.VectorEnv):
             world.close()
 
 
-def from_module(num_envs: int, module: str, **kwargs: Any) -> AgentSlots:
+def from_module(num_envs: int, module: str = "", **kwargs: Any) -> AgentSlots:
     """`module` has a `parallel_env` function, which gets the other keyword arguments."""
-    return AgentSlots(lambda: importlib.import_module(module).parallel_env(**kwargs), num_envs)
+    try:
+        make_world = importlib.import_module(module).parallel_env
+    except (ValueError, ModuleNotFoundError) as error:
+        raise SystemExit(f'error: --env-kwargs must name a PettingZoo env as "module": {error}') from None
+    return AgentSlots(lambda: make_world(**kwargs), num_envs)
 
 
 gym.register("PettingZoo-v0", vector_entry_point=f"{__name__}:from_module")

@@ -59,7 +59,9 @@ def tiny(script, env="Counter", env_kwargs=None, ppo=(), dqn=(), **flags):
     common |= dict(num_envs=3, total_timesteps=120, lstm_size=16, eval_episodes=0)
     own = dict(num_steps=8, num_minibatches=2, update_epochs=2) | dict(ppo)
     if "dqn" in traits(script):
-        own = dict(buffer_size=600, learning_starts=20, train_frequency=12, batch_size=8, log_interval=24) | dict(dqn)
+        own = dict(buffer_size=600, learning_starts=20, train_frequency=12, batch_size=8, iteration_steps=24) | dict(
+            dqn
+        )
     return common | own | flags
 
 

@@ -25,7 +25,7 @@ def targets(lab, batch, monkeypatch):
 @pytest.mark.parametrize(("n_step", "window"), [(1, None), (3, 2)])
 def test_targets_match_their_definition(script, monkeypatch, ending, n_step, window):
     """A target is not n rewards plus, unless terminated, the target network's value of the agent's choice."""
-    flags = dict(n_step=n_step, episodic_update_len=window, burn_in=9, gamma=0.9, reward_scale=2.0)
+    flags = dict(n_step=n_step, episodic_update_len=window, burn_in=9, gamma=0.9, reward_scale=2.0, action_gap=0.5)
     lab = Lab(script, env_kwargs={"lengths": [6], "ending": ending}, **flags)
     lab.collect(14)
     online, frozen, mask = lab.reference(), lab.reference(lab.agent.target), lab.runner.inputs.mask[0].clone()
@@ -36,7 +36,12 @@ def test_targets_match_their_definition(script, monkeypatch, ending, n_step, win
             later = tags(lab.seen[t + n])[env].item()
             value = lab.agent.target.actor(frozen[later], mask)[0, lab.agent.actor(online[later], mask).argmax()]
             bootstrap = ending == "truncated" or t % 7 + n < 6
-            expected[tags(seen)[env].item()] = sum(2 * 0.9**k for k in range(n)) + 0.9**n * value.item() * bootstrap
+            q, action = (
+                lab.agent.target.actor(frozen[tags(seen)[env].item()], mask)[0],
+                lab.seen[t + 1].previous[env, 1:],
+            )
+            future = 0.9**n * value * bootstrap - 0.5 * (q.max() - q[action.argmax()])
+            expected[tags(seen)[env].item()] = sum(2 * 0.9**k for k in range(n)) + future.item()
     for batch in lab.batches()[:4]:
         wanted = [expected[tag] for tag in tags(batch.inputs)[batch.valid].tolist()]
         assert targets(lab, batch, monkeypatch)[batch.valid].tolist() == pytest.approx(wanted, abs=1e-4)
@@ -116,8 +121,8 @@ def test_the_logged_loss_is_the_real_one(script, train, monkeypatch):
     """losses/td_loss is logged before the first update, or is not the mean Huber loss of the trained steps."""
     calls = spy(monkeypatch, script, "dqn_loss")
     flags = dict(env_kwargs={"lengths": [2, 7]}, learning_starts=100, total_timesteps=150, priority_alpha=0.0)
-    logs = scalars(train(**flags, log_interval=75)[0])
-    assert len(logs["charts/SPS"]) == 2 and len(calls) > 1
+    logs = scalars(train(**flags, iteration_steps=75)[0])
+    assert len(logs["charts/SPS"]) == 3 and len(calls) > 1
     error = torch.cat([result[2][args[1].valid] for args, result in calls])
     huber = torch.nn.functional.huber_loss(error, 0 * error).item()
     assert huber > 0 and list(logs["losses/td_loss"].values()) == [pytest.approx(huber, rel=1e-3)]
@@ -129,7 +134,9 @@ def test_periods_count_env_steps(script, train, monkeypatch):
     counts = Counter()
     monkeypatch.setattr(script, "update", lambda *args: counts.update(["update"]) or Counter())
     monkeypatch.setattr(script, "update_target", lambda *args: counts.update(["target"]))
-    train(total_timesteps=5010, target_network_frequency=501, train_frequency=10, learning_starts=0, log_interval=1000)
+    train(
+        total_timesteps=5010, target_network_frequency=501, train_frequency=10, learning_starts=0, iteration_steps=1000
+    )
     assert counts == {"update": 501, "target": 10}
 
 
@@ -165,6 +172,22 @@ def test_resume_brings_the_replay_back(script, train, monkeypatch, save_replay):
     assert len(calls) == (3 if save_replay else 0)
     for (_, batch, _), _ in calls:  # the episodes that were under way are not joined to the new ones
         assert all(whole == list(range(whole[0], whole[-1] + 1)) for whole in counters(batch, batch.present))
+
+
+def test_another_envs_replay_is_not_loaded(script, train, capsys):
+    path = str(train()[0] / "checkpoint.pt")
+    script.train(script.Args(resume=path, env_kwargs={"rewards": [-1.0]}, total_timesteps=200, run_dir="next"))
+    assert "no replay is loaded" in capsys.readouterr().out
+    assert torch.load("next/replay.pt")["arrays"]["reward"].max() <= 0
+
+
+def test_the_normaliser_is_ready_for_the_first_update(script, train, monkeypatch):
+    means, loss = [], script.dqn_loss
+    monkeypatch.setattr(
+        script, "dqn_loss", lambda a, *x: means.append(a.encoder.normaliser.mean[2].item()) or loss(a, *x)
+    )
+    train(env_kwargs={"offset": 100.0}, iteration_steps=10_000)
+    assert means[0] == pytest.approx(100, abs=1)
 
 
 def test_a_replay_that_does_not_fit_is_refused_and_kept(script, train):

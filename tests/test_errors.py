@@ -17,6 +17,8 @@ from helpers import ROOT, command, python, saved_step, tiny
         ("--env-id Taxi-v3", "Did you mean Taxi-v4"),
         ("--env-id no_such_module:Env-v0", "no module 'no_such_module'"),
         ("--env-id envs:NeedsExtra-v0", "pip install"),
+        ("--env-id Hopper-v3", "moved"),
+        ("--env-id ./envs:Counter-v0", "as you would import it"),
         ("--num-envs 0", "--num-envs must be at least 1"),
         ("--gamma 1.5", "--gamma must be between 0 and 1"),
         ("--learning-rate nan", "--learning-rate must be finite"),

@@ -127,7 +127,9 @@ def test_a_memory_task_is_learned(script, train):
         eval_episodes=200,
         learning_rate=3e-3,
         ppo=dict(num_steps=32, update_epochs=4),
-        dqn=dict(buffer_size=8000, learning_starts=500, train_frequency=32, batch_size=32, log_interval=1000, tau=0.2),
+        dqn=dict(
+            buffer_size=8000, learning_starts=500, train_frequency=32, batch_size=32, iteration_steps=1000, tau=0.2
+        ),
     )
     assert summary["eval_return_mean"] > 0.9
     assert summary["eval_return_no_memory"] < 0.5

@@ -97,6 +97,8 @@ def test_no_run_overwrites_another(script, train, monkeypatch):
     for flags in [tiny(script), {"evaluate": str(folder / "checkpoint.pt")}, {"resume": str(folder / "older.pt")}]:
         with pytest.raises(script.RunError, match="already holds"):
             script.train(script.Args(**flags, run_dir=str(folder)))
+    with pytest.raises(script.RunError, match="another env"):
+        script.train(script.Args(resume=str(folder / "checkpoint.pt"), env_id="envs:Paid-v0", run_dir=str(folder)))
     assert (folder / "checkpoint.pt").read_bytes() == before
     monkeypatch.setattr(script.time, "time", lambda: 1e9)
     for _ in range(2):

@@ -83,6 +83,16 @@ def test_async_gives_the_same_run_as_sync(script, train):
     assert same_weights(checkpoint(a), checkpoint(b)) and first["eval_return_mean"] == second["eval_return_mean"]
 
 
+def test_async_workers_do_not_share_the_global_generator(script):
+    rewards = []
+    for _ in range(2):
+        script.seed_everything(1)
+        with script.open_envs(script.Args(env_id="envs:Paid-v0", num_envs=2, vector_mode="async")) as envs:
+            envs.reset(seed=[0, 0])
+            rewards.append(envs.step(np.ones(2, int))[1].tolist())
+    assert rewards[0] == rewards[1] and rewards[0][0] != rewards[0][1]
+
+
 def test_native_cartpole_trains_with_its_velocities_hidden(script, train):
     folder, summary = train(env="CartPoleNoVel-v1", vector_mode="native", eval_episodes=4)
     assert (checkpoint(folder)["agent"]["encoder.normaliser.mean"] == 0).tolist() == [False, True, False, True]
