@@ -129,6 +129,8 @@ class Args:
     """stacked LSTM layers"""
     gate_horizon: Count = 100
     """longest time scale of the LSTM's gates at the start, in steps; 0 for zero biases"""
+    slow_share: float = 0.5
+    """share of the LSTM's units that get such a time scale; the others start with zero biases"""
     prev_reward: bool = False
     """give the agent the previous reward as an input"""
     learning_rate: float = 1e-3
@@ -224,10 +226,10 @@ def check_args(args: Args) -> None:
             "seed gate_horizon learning_rate aux_coef checkpoint_interval eval_episodes eval_interval "
             "learning_starts burn_in priority_alpha",
         ),
-        "above 0": (lambda x: x > 0, "max_grad_norm tau reward_scale"),
+        "above 0": (lambda x: x > 0, "slow_share max_grad_norm tau reward_scale"),
         "between 0 and 1": (
             lambda x: 0 <= x <= 1,
-            "gamma tau action_gap start_e end_e exploration_fraction priority_beta",
+            "slow_share gamma tau action_gap start_e end_e exploration_fraction priority_beta",
         ),
     }
     for wanted, (holds, names) in ranges.items():
@@ -684,10 +686,11 @@ class Memory(nn.Module):
         for name, parameter in self.rnn.named_parameters():
             (nn.init.zeros_ if "bias" in name else nn.init.orthogonal_)(parameter)
             if "bias_ih" in name and args.gate_horizon:
-                # Chrono initialisation: a unit with these biases remembers for about exp(bias) steps. Half the units
-                # keep a bias of 0, because estimating a velocity takes a short memory.
+                # Chrono initialisation: a unit with these biases remembers for about exp(bias) steps. The units that
+                # draw a negative number keep a bias of 0, because estimating a velocity takes a short memory.
                 input_gate, forget_gate, _, _ = parameter.detach().chunk(4)
-                input_gate.copy_(-forget_gate.uniform_(-1, 1).relu_().mul_(math.log(args.gate_horizon)))
+                forget_gate.uniform_(1 - 1 / args.slow_share, 1).relu_().mul_(math.log(args.gate_horizon))
+                input_gate.copy_(-forget_gate)
 
     def forward(self, x: Tensor, state: Tensor) -> Tensor:
         """Whole sequences [L, B, H] from their first states [B, *state_shape], in one call."""

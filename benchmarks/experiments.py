@@ -15,8 +15,8 @@ def run(trainer: str, env_id: str, steps: float | None = None, **flags: Any) -> 
     return trainer, {"env_id": env_id, **({"total_timesteps": int(steps)} if steps else {}), **flags}
 
 
-def cue(trainer: str, distance: int, steps: float) -> tuple[str, dict[str, Any]]:
-    return run(trainer, "examples.cue:Cue-v0", steps, env_kwargs={"distance": distance}, eval_episodes=200)
+def cue(trainer: str, distance: int, steps: float, **flags: Any) -> tuple[str, dict[str, Any]]:
+    return run(trainer, "examples.cue:Cue-v0", steps, env_kwargs={"distance": distance}, eval_episodes=200, **flags)
 
 
 EXPERIMENTS = {
@@ -30,7 +30,7 @@ EXPERIMENTS = {
     "wholeseq-pendulum": run(WHOLESEQ, PENDULUM, 5e5),
     "dqn-cartpole": run(DQN, CARTPOLE, 3e5),
     "dqn-lander": run(DQN, LANDER, 1.5e6, gate_horizon=0),
-    "dqn-cue": cue(DQN, 50, 5e5),
+    "dqn-cue": cue(DQN, 50, 3e5, episodic_update_len="None", train_frequency=128, reward_scale=1.0),
     "zoo-cartpole": run("RecurrentPPO", CARTPOLE),
     "zoo-lander": run("RecurrentPPO", LANDER, as_long_as="lander"),
     "zoo-pendulum": run("RecurrentPPO", PENDULUM, as_long_as="pendulum"),
