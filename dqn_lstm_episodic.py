@@ -544,11 +544,9 @@ class Spaces:
 
     def previous(self, env_action: np.ndarray, reward: np.ndarray) -> np.ndarray:
         action = self.action.flatten(env_action, len(reward))
-        # The column of ones tells "no previous action" from an action of 0.
-        columns = [
-            np.ones((len(reward), 1)),
-            action if self.action.kind == "category" else (action - self.origin) / self.unit,
-        ]
+        if self.action.kind == "real":  # clipped, or an unbounded action could feed on itself
+            action = ((action - self.origin) / self.unit).clip(-10, 10)
+        columns = [np.ones((len(reward), 1)), action]  # the ones tell "no previous action" from an action of 0
         if self.prev_reward:
             columns.append((np.sign(reward) * np.log1p(np.abs(reward)))[:, None])
         return np.concatenate(columns, axis=1)

@@ -5,10 +5,10 @@ from typing import Any
 SCRIPTS = PPO, MASKED, WHOLESEQ, DQN = ["ppo_lstm", "ppo_lstm_masked", "ppo_lstm_wholeseq", "dqn_lstm_episodic"]
 LANDER, CARTPOLE, PENDULUM = "LunarLanderNoVel-v2", "CartPoleNoVel-v1", "PendulumNoVel-v1"
 ENVPOOL = dict(env_id="examples.envpool_lander:EnvPoolLanderNoVel-v0", vector_mode="native")
-SPREAD = dict(env_id="examples.many_agents:PettingZoo-v0", env_kwargs={"module": "mpe2.simple_spread_v3"})
+SPREAD = dict(env_id="examples.many_agents:PettingZoo-v0", env_kwargs={"module": "mpe2.simple_spread_v4"})
 POPGYM = ["RepeatFirstEasy", "RepeatPreviousEasy", "CountRecallEasy", "NoisyPositionOnlyCartPoleEasy"]
 GAMES = ["MineSweeper", "Battleship", "Concentration"]
-DISTANCES = [25, 100, 250, 500]
+DISTANCES = [25, 100, 500]
 
 
 def run(trainer: str, env_id: str, steps: float | None = None, **flags: Any) -> tuple[str, dict[str, Any]]:
@@ -46,7 +46,7 @@ EXPERIMENTS = {
         for trainer in (MASKED, PPO, "MaskablePPO")
     },
     **{
-        f"cue-{trainer}-{distance}": cue(trainer, distance, 1e6)
+        f"cue-{trainer}-{distance}": cue(trainer, distance, 1e6 if distance > 100 else 5e5)
         for trainer in (WHOLESEQ, PPO)
         for distance in DISTANCES
     },
@@ -54,6 +54,6 @@ EXPERIMENTS = {
     "scale-torchrun": run(PPO, LANDER, 1e6, processes=2),
     "scale-agents": (
         PPO,
-        {**SPREAD, "vector_mode": "native", "num_envs": 24, "total_timesteps": 400_000, "ent_coef": 0.0},
+        {**SPREAD, "vector_mode": "native", "num_envs": 24, "total_timesteps": 300_000, "ent_coef": 0.0},
     ),
 }

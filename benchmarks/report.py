@@ -95,7 +95,7 @@ def plot_cue() -> None:
         for distance, values in scores.items():
             axes.plot([distance] * len(values), values, "o", color=colour, alpha=0.6)
     axes.axhline(1 / 3, color="grey", linestyle=":", label="chance")
-    axes.set(xlabel="steps from cue to answer", ylabel="success after 1M steps", ylim=(0, 1.05), xticks=DISTANCES)
+    axes.set(xlabel="steps from cue to answer", ylabel="success rate", ylim=(0, 1.05), xticks=DISTANCES)
     axes.legend()
     figure.savefig(PLOTS / "cue.png")
 

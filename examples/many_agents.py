@@ -2,7 +2,7 @@
 
     pip install pettingzoo mpe2
     python ppo_lstm.py --env-id examples.many_agents:PettingZoo-v0 --vector-mode native --num-envs 24 \\
-        --env-kwargs '{"module": "mpe2.simple_spread_v3"}'
+        --env-kwargs '{"module": "mpe2.simple_spread_v4"}'
 
 `--num-envs` counts slots, so it is a multiple of the number of agents. A slot whose agent has finished or has yet to
 appear keeps reporting `terminated`. The scripts take that as idle, and never train on it.

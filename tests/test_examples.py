@@ -32,7 +32,7 @@ def test_game_masks_forbid_only_what_the_agent_has_turned_up(game, penalty):
 
 
 def test_a_real_pettingzoo_env_trains():
-    flags = dict(env="examples.many_agents:PettingZoo-v0", env_kwargs={"module": "mpe2.simple_spread_v3"})
+    flags = dict(env="examples.many_agents:PettingZoo-v0", env_kwargs={"module": "mpe2.simple_spread_v4"})
     args = tiny(ppo_lstm_masked, **flags, vector_mode="native", num_envs=6, eval_episodes=6)
     assert ppo_lstm_masked.train(ppo_lstm_masked.Args(**args))["eval_return_mean"] < 0
 

@@ -21,11 +21,11 @@ def test_replayed_log_probabilities_equal_the_acted_ones(script, train, monkeypa
     lab.collect()
     lab.collect()
     assert max(lab.loss(batch)[2].abs().max() for batch in lab.batches()) < 1e-4
-    calls = spy(monkeypatch, script, "ppo_loss")
-    flags = dict(env_kwargs={"offset": 100.0, "actions": actions}, num_minibatches=1, update_epochs=1)
-    folder, _ = train(**flags, learning_rate=0.01)
-    assert max(result[2].abs().max() for _, result in calls) < 1e-4
-    assert len(scalars(folder)["audit/replay_error"]) == len(calls)
+    calls, firsts, update = spy(monkeypatch, script, "ppo_loss"), [], script.update
+    monkeypatch.setattr(script, "update", lambda *args: firsts.append(len(calls)) or update(*args))
+    folder, _ = train(env_kwargs={"offset": 100.0, "actions": actions}, learning_rate=0.01)
+    assert max(calls[i][1][2].abs().max() for i in firsts) < 1e-4
+    assert len(scalars(folder)["audit/replay_error"]) == len(firsts)
 
 
 def test_a_replay_error_stops_the_run(script, train, monkeypatch):
