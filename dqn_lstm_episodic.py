@@ -172,6 +172,8 @@ class Args:
     """chance of a random action at the end"""
     exploration_fraction: float = 0.1
     """fraction of the run over which that chance falls"""
+    explore_len: Count = 1
+    """mean number of an env's steps for which a random action is held; the share of random steps stays the same"""
     priority_alpha: float = 0.0
     """how strongly to favour episodes with large TD errors; 0 samples evenly, 0.6 is usual"""
     priority_beta: float = 0.4
@@ -219,7 +221,7 @@ def check_args(args: Args) -> None:
             lambda x: x >= 1,
             "num_envs total_timesteps torch_threads lstm_size lstm_layers eval_max_steps "
             "buffer_size train_frequency target_network_frequency batch_size episodic_update_len n_step "
-            "iteration_steps",
+            "explore_len iteration_steps",
         ),
         "finite and at least 0": (
             lambda x: 0 <= x < math.inf,
@@ -719,10 +721,20 @@ class DuelingActor(nn.Module):
         mean = torch.where(mask, advantage, 0).sum(-1, keepdim=True) / mask.sum(-1, keepdim=True)
         return torch.where(mask, self.value(features)[..., None] + advantage - mean, -math.inf)
 
-    def act(self, features: Tensor, mask: Tensor, epsilon: float = 0.0) -> Tensor:
+    def noise(self, envs: int, hold: int) -> Iterator[Tensor]:
+        """Uniform numbers [N, K, 1 + M] for each step. An env keeps its own for `hold` steps on average.
+
+        Lone random actions are undone at the next step, so a lander that hovers would never find the ground.
+        """
+        draw = partial(torch.rand, device=next(self.parameters()).device)
+        noise = draw(envs, self.shape[0], 1 + self.shape[1])
+        while True:
+            yield (noise := torch.where(draw(envs, 1, 1) < 1 / hold, draw(noise.shape), noise))
+
+    def act(self, features: Tensor, mask: Tensor, noise: Tensor | None = None, epsilon: float = 0.0) -> Tensor:
         scores = self.advantage(features).unflatten(-1, self.shape)  # ranked as the Q-values are
-        if epsilon:
-            scores = torch.where(torch.rand_like(scores[:, :1, :1]) < epsilon, torch.rand_like(scores), scores)
+        if noise is not None:  # its first number decides whether to explore, and the others rank the choices
+            scores = torch.where(noise[:, :1, :1] < epsilon, noise[..., 1:], scores)
         return torch.where(mask, scores, -math.inf).argmax(-1)
 
 
@@ -904,11 +916,11 @@ def replay_layout(agent: Agent) -> dict[str, tuple[tuple[int, ...], Any]]:
 
 
 @torch.inference_mode()
-def collect(agent: Agent, runner: Runner, replay: Replay, epsilon: float) -> np.ndarray:
+def collect(agent: Agent, runner: Runner, replay: Replay, noise: Tensor, epsilon: float) -> np.ndarray:
     """One step of every env, into the replay. Returns the observation vectors of the real steps."""
     inputs, state, valid, episode_start = runner.inputs, runner.state, runner.valid, runner.episode_start
     features, next_state = agent.step(inputs, state)
-    action = agent.actor.act(features, inputs.mask, epsilon)
+    action = agent.actor.act(features, inputs.mask, noise, epsilon)
     reward, terminated = runner.step(action, next_state)
     step = {name: x.cpu().numpy() for name, x in {**inputs._asdict(), "state": state, "action": action}.items()}
     replay.add(step | {"reward": reward, "terminated": terminated}, valid, episode_start)
@@ -1453,6 +1465,7 @@ def learn(run: Run, runner: Runner, replay: Replay) -> None:
     )
     if first_update >= args.total_timesteps > run.global_step:
         say("warning: the run ends before --learning-starts, so nothing will be learned")
+    noise = agent.actor.noise(args.num_envs, args.explore_len)
     while (step := run.global_step) < args.total_timesteps:
         learning_rate, started, seen, sums = run.set_learning_rate(), step, [], Counter[str]()
         # An iteration ends with the warm-up, so that the normaliser is ready for the first update.
@@ -1461,7 +1474,7 @@ def learn(run: Run, runner: Runner, replay: Replay) -> None:
             progress = step / args.total_timesteps
             epsilon = float(np.interp(progress, [0, args.exploration_fraction], [args.start_e, args.end_e]))
             beta = args.priority_beta + (1 - args.priority_beta) * progress
-            seen.append(collect(agent, runner, replay, epsilon))
+            seen.append(collect(agent, runner, replay, next(noise), epsilon))
             before, step = step, step + int(all_sum(torch.tensor(len(seen[-1]), device=run.device)))
             if before >= first_update:
                 for _ in range(times_due(args.train_frequency * processes, before, step)):

@@ -142,7 +142,7 @@ FAULTS = {
         "agent.actor(features, batch.inputs.mask | True).argmax(-1)",
     ),
     "illegal actions in the dueling mean": ([DQN], "illegal_actions", "torch.where(mask, advantage, 0)", "advantage"),
-    "exploration ignores the mask": ([DQN], "no_illegal", "inputs.mask, epsilon", "inputs.mask | True, epsilon"),
+    "exploration ignores the mask": ([DQN], "no_illegal", "inputs.mask, noise", "inputs.mask | True, noise"),
     "loss logged as 0": (
         [DQN],
         "logged_loss",

@@ -147,8 +147,9 @@ class Lab:
         if self.replay is None:
             self.rollout = self.script.collect(self.agent, self.runner, steps)
             return self.rollout
+        noise = self.agent.actor.noise(self.args.num_envs, self.args.explore_len)
         for _ in range(steps):
-            self.script.collect(self.agent, self.runner, self.replay, epsilon)
+            self.script.collect(self.agent, self.runner, self.replay, next(noise), epsilon)
 
     def sample(self, beta=1.0):
         return self.replay.sample(beta, torch.device("cpu"))[0]

@@ -206,3 +206,15 @@ def test_an_agent_that_has_left_gives_no_transitions(script):
     batches = [lab.sample() for _ in range(100)]
     trained = {tag for batch in batches for tag in tags(batch.inputs)[batch.valid].tolist()}
     assert trained == set(Shifts.acted_on[-lab.runner.global_step :])
+
+
+@pytest.mark.parametrize("hold", [1, 10])
+def test_holding_random_actions_keeps_their_share(script, hold):
+    torch.manual_seed(0)
+    actor = script.DuelingActor(np.array([4]), script.Args(lstm_size=4))
+    actor.advantage[-1].bias.data[0] = 10  # the greedy action is 0
+    features, mask, noise = torch.zeros(200, 8), torch.ones(200, 1, 4, dtype=torch.bool), actor.noise(200, hold)
+    actions = torch.stack([actor.act(features, mask, next(noise), 0.4) for _ in range(300)])
+    assert actions.flatten().bincount() / actions.numel() == pytest.approx([0.7, 0.1, 0.1, 0.1], abs=0.02)
+    repeats = (actions[1:] == actions[:-1])[actions[:-1] > 0].float().mean()
+    assert repeats == pytest.approx(1 - 0.9 / hold, abs=0.02)
