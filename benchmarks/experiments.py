@@ -8,7 +8,7 @@ ENVPOOL = dict(env_id="examples.envpool_lander:EnvPoolLanderNoVel-v0", vector_mo
 SPREAD = dict(env_id="examples.many_agents:PettingZoo-v0", env_kwargs={"module": "mpe2.simple_spread_v4"})
 POPGYM = ["RepeatFirstEasy", "RepeatPreviousEasy", "CountRecallEasy", "NoisyPositionOnlyCartPoleEasy"]
 GAMES = ["MineSweeper", "Battleship", "Concentration"]
-DISTANCES = [25, 100, 500]
+DISTANCES = {25: 2e5, 100: 5e5, 500: 1e6}  # of the cue task, and the steps that each is given
 DQN_LANDER: dict[str, Any] = dict(num_envs=16, learning_rate=2e-3, tau=0.1, reward_scale=0.03, action_gap=0.5)
 DQN_LANDER |= dict(explore_len=10, end_e=0.02, priority_alpha=0.6, aux_coef=0.3, gate_horizon=0)
 
@@ -48,9 +48,9 @@ EXPERIMENTS = {
         for trainer in (MASKED, PPO, "MaskablePPO")
     },
     **{
-        f"cue-{trainer}-{distance}": cue(trainer, distance, 1e6 if distance > 100 else 5e5)
+        f"cue-{trainer}-{distance}": cue(trainer, distance, steps)
         for trainer in (WHOLESEQ, PPO)
-        for distance in DISTANCES
+        for distance, steps in DISTANCES.items()
     },
     "scale-envpool": (PPO, {**ENVPOOL, "total_timesteps": 1_000_000, "judge_on": LANDER}),
     "scale-torchrun": run(PPO, LANDER, 1e6, processes=2),

@@ -46,7 +46,7 @@ def learning_table(pattern: str) -> str:
                 "" if None in wiped else score(statistics.median(wiped)),
             ]
             rows.append([f"`{name}`", runs[0]["flags"]["env_id"].rpartition(":")[2], *figures, f"{seconds:.0f}"])
-    return table(["Experiment", "Env", "Steps", "Seeds 1, 2, 3", "Median", "Memory wiped", "Seconds"], rows)
+    return table(["Experiment", "Env", "Steps", "Each seed, from 1", "Median", "Memory wiped", "Seconds"], rows)
 
 
 def speed_table(cases: str) -> str:
@@ -95,7 +95,7 @@ def plot_cue() -> None:
         for distance, values in scores.items():
             axes.plot([distance] * len(values), values, "o", color=colour, alpha=0.6)
     axes.axhline(1 / 3, color="grey", linestyle=":", label="chance")
-    axes.set(xlabel="steps from cue to answer", ylabel="success rate", ylim=(0, 1.05), xticks=DISTANCES)
+    axes.set(xlabel="steps from cue to answer", ylabel="success rate", ylim=(0, 1.05), xticks=list(DISTANCES))
     axes.legend()
     figure.savefig(PLOTS / "cue.png")
 
