@@ -21,7 +21,7 @@ An action mask comes from an `action_masks()` method, `info["action_mask"]` or t
 observation. It is stored with its step, and holds in exploration and in targets.
 
 Departures from textbook recurrent DQN:
-- Double Q-learning, a dueling head, n-step returns and advantage learning (`--action-gap 0` turns that off).
+- Double Q-learning, a dueling head and n-step returns.
 - Windows start from the state stored while acting, after a burn-in. Unlike in R2D2, gradients flow through it.
 - The previous action is an input, and the heads see the LSTM's input beside its output.
 - An auxiliary head predicts how the observation has just changed (`--aux-coef 0` turns it off).
@@ -162,8 +162,6 @@ class Args:
     """steps before a window that only refresh the stored state"""
     n_step: Count = 5
     """steps of real rewards in a target"""
-    action_gap: float = 0.7
-    """how much of its shortfall from the best action is taken off an action's target; 0 is plain Q-learning"""
     reward_scale: float = 0.1
     """factor on the rewards in targets; logged Q-values are in these units"""
     start_e: float = 1.0
@@ -231,7 +229,7 @@ def check_args(args: Args) -> None:
         "above 0": (lambda x: x > 0, "slow_share max_grad_norm tau reward_scale"),
         "between 0 and 1": (
             lambda x: 0 <= x <= 1,
-            "slow_share gamma tau action_gap start_e end_e exploration_fraction priority_beta",
+            "slow_share gamma tau start_e end_e exploration_fraction priority_beta",
         ),
     }
     for wanted, (holds, names) in ranges.items():
@@ -961,8 +959,6 @@ def dqn_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
     with torch.no_grad():  # double Q-learning: the agent picks the action and the target network values it
         target_q = agent.target.actor(agent.target(batch.inputs, batch.state, batch.present), batch.inputs.mask)
         target = td_targets(batch, value_of(q.argmax(-1), target_q), args)
-        # Advantage learning. One action changes little, so without a wider gap noise would decide the greedy choice.
-        target -= args.action_gap * (target_q.amax(-1).mean(-1) - value_of(batch.action, target_q))
     taken = value_of(batch.action, q)
     td_loss = batch.weight * nn.functional.huber_loss(taken, target, reduction="none")
 

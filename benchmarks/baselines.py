@@ -81,8 +81,10 @@ def normalised_envs(env_id: str, n: int, gamma: float) -> Any:
     return VecNormalize(envs, gamma=gamma, norm_obs=type(envs.observation_space).__name__ == "Box")
 
 
-def learn_and_score(model: Any, env_id: str, steps: int, seconds: float, evaluate_policy: Any) -> dict[str, Any]:
-    """Trains until `steps` or `seconds` are up, then plays 50 greedy episodes."""
+def learn_and_score(
+    model: Any, env_id: str, steps: int, seconds: float, evaluate_policy: Any, episodes: int = 50
+) -> dict[str, Any]:
+    """Trains until `steps` or `seconds` are up, then plays greedy episodes."""
     curve: list[list[float]] = []
     started = time.perf_counter()
 
@@ -95,7 +97,7 @@ def learn_and_score(model: Any, env_id: str, steps: int, seconds: float, evaluat
     train_seconds, envs = time.perf_counter() - started, normalised_envs(env_id, 10, model.gamma)
     envs.training, envs.obs_rms = False, getattr(model.env, "obs_rms", None)
     envs.seed(10**6 + 100 * model.seed)
-    mean, std = evaluate_policy(model, envs, n_eval_episodes=50, deterministic=True)
+    mean, std = evaluate_policy(model, envs, n_eval_episodes=episodes, deterministic=True)
     scores = {"eval_return_mean": float(mean), "eval_return_std": float(std), "eval_return_no_memory": None}
     return {
         "global_step": model.num_timesteps,
@@ -117,14 +119,14 @@ def recurrent_ppo(env_id: str, seed: int, as_long_as: str | None = None) -> dict
     return learn_and_score(model, env_id, steps, seconds, evaluate_policy)
 
 
-def maskable_ppo(env_id: str, seed: int, total_timesteps: int) -> dict[str, Any]:
+def maskable_ppo(env_id: str, seed: int, total_timesteps: int, eval_episodes: int = 50) -> dict[str, Any]:
     """MaskablePPO's own network and learning rate, with the scripts' rollouts, minibatches and entropy bonus."""
     from sb3_contrib import MaskablePPO
     from sb3_contrib.common.maskable.evaluation import evaluate_policy
 
     work: dict[str, Any] = dict(n_steps=128, batch_size=256, n_epochs=4, ent_coef=0.01)
     model = MaskablePPO("MlpPolicy", normalised_envs(env_id, 16, 0.99), seed=seed, device="cpu", **work)
-    return learn_and_score(model, env_id, total_timesteps, np.inf, evaluate_policy)
+    return learn_and_score(model, env_id, total_timesteps, np.inf, evaluate_policy, eval_episodes)
 
 
 TRAINERS: dict[str, Callable[..., dict[str, Any]]] = {"RecurrentPPO": recurrent_ppo, "MaskablePPO": maskable_ppo}

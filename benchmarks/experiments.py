@@ -9,7 +9,7 @@ SPREAD = dict(env_id="examples.many_agents:PettingZoo-v0", env_kwargs={"module":
 POPGYM = ["RepeatFirstEasy", "RepeatPreviousEasy", "CountRecallEasy", "NoisyPositionOnlyCartPoleEasy"]
 GAMES = ["MineSweeper", "Battleship", "Concentration"]
 DISTANCES = {25: 2e5, 100: 5e5, 500: 1e6}  # of the cue task, and the steps that each is given
-DQN_LANDER: dict[str, Any] = dict(num_envs=16, learning_rate=2e-3, tau=0.1, reward_scale=0.03, action_gap=0.5)
+DQN_LANDER: dict[str, Any] = dict(num_envs=16, learning_rate=2e-3, tau=0.1, reward_scale=0.03)
 DQN_LANDER |= dict(explore_len=10, end_e=0.02, priority_alpha=0.6, aux_coef=0.3, gate_horizon=0)
 
 
@@ -31,7 +31,7 @@ EXPERIMENTS = {
     "wholeseq-cartpole": run(WHOLESEQ, CARTPOLE, 2e5),
     "wholeseq-pendulum": run(WHOLESEQ, PENDULUM, 5e5),
     "dqn-cartpole": run(DQN, CARTPOLE, 3e5),
-    "dqn-lander": run(DQN, LANDER, 2e6, **DQN_LANDER),
+    "dqn-lander": run(DQN, LANDER, 1.5e6, **DQN_LANDER),
     "dqn-cue": cue(DQN, 50, 3e5, episodic_update_len="None", train_frequency=128, reward_scale=1.0),
     "zoo-cartpole": run("RecurrentPPO", CARTPOLE),
     "zoo-lander": run("RecurrentPPO", LANDER, as_long_as="lander"),
@@ -45,6 +45,12 @@ EXPERIMENTS = {
     **{
         f"game-{game}-{trainer}": run(trainer, f"examples.masked_games:Masked{game}-v0", 3e5)
         for game in GAMES
+        for trainer in (MASKED, PPO, "MaskablePPO")
+    },
+    **{
+        f"early-MineSweeper-{trainer}": run(
+            trainer, "examples.masked_games:MaskedMineSweeper-v0", 1e5, eval_episodes=500
+        )
         for trainer in (MASKED, PPO, "MaskablePPO")
     },
     **{
