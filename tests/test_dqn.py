@@ -25,7 +25,7 @@ def targets(lab, batch, monkeypatch):
 @pytest.mark.parametrize(("n_step", "window"), [(1, None), (3, 2)])
 def test_targets_match_their_definition(script, monkeypatch, ending, n_step, window):
     """A target is not n rewards plus, unless terminated, the target network's value of the agent's choice."""
-    flags = dict(n_step=n_step, episodic_update_len=window, burn_in=9, gamma=0.9, reward_scale=2.0, action_gap=0.5)
+    flags = dict(n_step=n_step, episodic_update_len=window, burn_in=9, gamma=0.9, reward_scale=2.0)
     lab = Lab(script, env_kwargs={"lengths": [6], "ending": ending}, **flags)
     lab.collect(14)
     online, frozen, mask = lab.reference(), lab.reference(lab.agent.target), lab.runner.inputs.mask[0].clone()
@@ -36,11 +36,7 @@ def test_targets_match_their_definition(script, monkeypatch, ending, n_step, win
             later = tags(lab.seen[t + n])[env].item()
             value = lab.agent.target.actor(frozen[later], mask)[0, lab.agent.actor(online[later], mask).argmax()]
             bootstrap = ending == "truncated" or t % 7 + n < 6
-            q, action = (
-                lab.agent.target.actor(frozen[tags(seen)[env].item()], mask)[0],
-                lab.seen[t + 1].previous[env, 1:],
-            )
-            future = 0.9**n * value * bootstrap - 0.5 * (q.max() - q[action.argmax()])
+            future = 0.9**n * value * bootstrap
             expected[tags(seen)[env].item()] = sum(2 * 0.9**k for k in range(n)) + future.item()
     for batch in lab.batches()[:4]:
         wanted = [expected[tag] for tag in tags(batch.inputs)[batch.valid].tolist()]
