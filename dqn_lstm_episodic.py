@@ -998,13 +998,8 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, replay: Replay, beta:
     means["audit/padding_fraction"] = 1 - batch.present.float().mean()
     if args.priority_alpha:
         replay.prioritise(episodes, error, batch.valid)
-    return Counter(
-        dict(
-            zip(
-                [*means, "steps"], (torch.stack([*means.values(), torch.ones_like(loss)]) * steps).tolist(), strict=True
-            )
-        )
-    )
+    sums = torch.stack([*means.values()]) * steps
+    return Counter(dict(zip(means, sums.tolist(), strict=True)), steps=int(steps))
 
 
 @torch.no_grad()

@@ -63,7 +63,8 @@ def test_a_checkpoint_gives_back_the_same_policy(script, train, monkeypatch):
 def test_the_first_checkpoint_format_still_opens(script):
     fixture = ROOT / "tests" / "fixtures" / "format1" / script.ALGORITHM
     shutil.copytree(fixture, "old")
-    then = json.loads((fixture / "summary.json").read_text())
+    then, opened = json.loads((fixture / "summary.json").read_text()), script.load_agent("old/checkpoint.pt")
+    torch.testing.assert_close(opened.agent.state_dict(), checkpoint(fixture)["agent"], rtol=0, atol=0)
     assert script.train(script.Args(evaluate="old/checkpoint.pt"))["eval_return_mean"] == then["eval_return_mean"]
     assert script.train(script.Args(resume="old/checkpoint.pt", total_timesteps=400))["global_step"] >= 400
 
