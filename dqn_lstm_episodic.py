@@ -21,7 +21,7 @@ An action mask comes from an `action_masks()` method, `info["action_mask"]` or t
 observation. It is stored with its step, and holds in exploration and in targets.
 
 Departures from textbook recurrent DQN:
-- Double Q-learning, a dueling head and n-step returns.
+- Double Q-learning, a dueling head, n-step returns and prioritised episodes (`--priority-alpha 0` turns that off).
 - Windows start from the state stored while acting, after a burn-in. Unlike in R2D2, gradients flow through it.
 - The previous action is an input, and the heads see the LSTM's input beside its output.
 - An auxiliary head predicts how the observation has just changed (`--aux-coef 0` turns it off).
@@ -144,7 +144,7 @@ class Args:
     aux_coef: float = 1.0
     """weight of the loss for predicting the observation's last change"""
 
-    buffer_size: Count = 200_000
+    buffer_size: Count = 300_000
     """env steps that the replay of each process holds"""
     learning_starts: Count | None = None
     """env steps before the first update; by default 5,000, or a quarter of the run or of the replay if that is less"""
@@ -160,8 +160,8 @@ class Args:
     """consecutive steps to train from each episode; None takes episodes whole"""
     burn_in: Count = 4
     """steps before a window that only refresh the stored state"""
-    n_step: Count = 5
-    """steps of real rewards in a target"""
+    n_step: Count = 12
+    """steps of real rewards in a target; with few, Q-values can creep up while the return falls"""
     reward_scale: float = 0.1
     """factor on the rewards in targets; logged Q-values are in these units"""
     start_e: float = 1.0
@@ -172,8 +172,8 @@ class Args:
     """fraction of the run over which that chance falls"""
     explore_len: Count = 1
     """mean number of an env's steps for which a random action is held; the share of random steps stays the same"""
-    priority_alpha: float = 0.0
-    """how strongly to favour episodes with large TD errors; 0 samples evenly, 0.6 is usual"""
+    priority_alpha: float = 0.6
+    """how strongly to favour episodes with large TD errors; 0 samples evenly"""
     priority_beta: float = 0.4
     """strength of the importance weights at the start; it rises to 1"""
     save_replay: bool = True

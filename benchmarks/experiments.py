@@ -9,8 +9,8 @@ SPREAD = dict(env_id="examples.many_agents:PettingZoo-v0", env_kwargs={"module":
 POPGYM = ["RepeatFirstEasy", "RepeatPreviousEasy", "CountRecallEasy", "NoisyPositionOnlyCartPoleEasy"]
 GAMES = ["MineSweeper", "Battleship", "Concentration"]
 DISTANCES = {25: 2e5, 100: 5e5, 500: 1e6}  # of the cue task, and the steps that each is given
-DQN_LANDER: dict[str, Any] = dict(num_envs=16, learning_rate=2e-3, tau=0.1, reward_scale=0.03)
-DQN_LANDER |= dict(explore_len=10, end_e=0.02, priority_alpha=0.6, aux_coef=0.3, gate_horizon=0)
+DQN_LANDER: dict[str, Any] = dict(num_envs=16, learning_rate=2e-3, tau=0.1, reward_scale=0.03, n_step=5)
+DQN_LANDER |= dict(explore_len=10, end_e=0.02, buffer_size=200_000, aux_coef=0.3, gate_horizon=0)
 
 
 def run(trainer: str, env_id: str, steps: float | None = None, **flags: Any) -> tuple[str, dict[str, Any]]:

@@ -23,8 +23,8 @@ FILL: dict[str, Any] = dict(vector_mode="native", num_envs=256, train_frequency=
 CASES: list[tuple[str, dict[str, Any]]] = [
     ("ppo_lstm", dict(total_timesteps=100_000)),
     ("ppo_lstm", dict(total_timesteps=100_000, num_envs=160)),
-    ("dqn_lstm_episodic", dict(total_timesteps=500_000, buffer_size=200_000, **FILL)),
-    ("dqn_lstm_episodic", dict(total_timesteps=4_400_000, buffer_size=2_000_000, **FILL)),
+    ("dqn_lstm_episodic", dict(total_timesteps=700_000, buffer_size=300_000, **FILL)),
+    ("dqn_lstm_episodic", dict(total_timesteps=6_400_000, buffer_size=3_000_000, **FILL)),
 ]
 
 

@@ -87,7 +87,7 @@ def beside_pfrl(env_id: str) -> dict[str, Callable[[], Figures]]:
     """Both act at random, so that they meet equal episodes. PFRL has no burn-in or n-step returns for episodes."""
     work: dict[str, Any] = dict(env_id=env_id, num_envs=16, total_timesteps=20_000, learning_starts=4000)
     work |= dict(batch_size=32, episodic_update_len=16, train_frequency=64)
-    plain = dict(burn_in=0, n_step=1, end_e=1.0, target_network_frequency=64)
+    plain = dict(burn_in=0, n_step=1, priority_alpha=0.0, end_e=1.0, target_network_frequency=64)
     return {
         "dqn_lstm_episodic": partial(ours, "dqn_lstm_episodic", **work, **plain),
         "PFRL": partial(time_pfrl, **work),
