@@ -999,7 +999,7 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, replay: Replay, beta:
     if args.priority_alpha:
         replay.prioritise(episodes, error, batch.valid)
     sums = torch.stack([*means.values()]) * steps
-    return Counter(dict(zip(means, sums.tolist(), strict=True)), steps=int(steps))
+    return Counter(dict(zip(means, sums.tolist(), strict=True)) | {"steps": int(steps)})
 
 
 @torch.no_grad()

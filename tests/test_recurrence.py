@@ -129,7 +129,8 @@ def test_a_memory_task_is_learned(script, train):
         ppo=dict(num_steps=32, update_epochs=4),
         dqn=dict(
             buffer_size=8000, learning_starts=500, train_frequency=32, batch_size=32, iteration_steps=1000, tau=0.2
-        ),
+        )
+        | dict(n_step=1, reward_scale=1.0),
     )
     assert summary["eval_return_mean"] > 0.9
     assert summary["eval_return_no_memory"] < 0.5
