@@ -1,4 +1,4 @@
-"""PFRL's recurrent double DQN, with the layers of dqn_lstm_episodic.py, less its skip connection and auxiliary head."""
+"""PFRL's recurrent double DQN, with the Q-network of dqn_lstm_episodic.py. It trains no auxiliary head."""
 
 import time
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from ppo_lstm import make_env
 
@@ -25,18 +26,25 @@ def time_pfrl(
     obs: Any = [env.reset(seed=i)[0] for i, env in enumerate(envs)]
     actions: Any = envs[0].action_space
 
+    class SkipLSTM(nn.LSTM):
+        """Returns its input beside its output."""
+
+        def forward(self, x: Any, state: Any = None) -> Any:
+            output, state = super().forward(x, state)
+            return PackedSequence(torch.cat([x.data, output.data], dim=-1), *x[1:]), state
+
     class Dueling(nn.Module):
         def __init__(self) -> None:
             super().__init__()
             self.value, self.advantage = (
-                nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, n)) for n in (1, actions.n)
+                nn.Sequential(nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, n)) for n in (1, actions.n)
             )
 
         def forward(self, x: Tensor) -> Any:
             advantage = self.advantage(x)
             return pfrl.action_value.DiscreteActionValue(self.value(x) + advantage - advantage.mean(-1, keepdim=True))
 
-    model = pfrl.nn.RecurrentSequential(nn.Linear(len(obs[0]), 64), nn.LSTM(64, 64), Dueling())
+    model = pfrl.nn.RecurrentSequential(nn.Linear(len(obs[0]), 64), SkipLSTM(64, 64), Dueling())
     agent = pfrl.agents.DoubleDQN(
         model,
         torch.optim.Adam(model.parameters(), 1e-3),
