@@ -368,11 +368,11 @@ def check_video(args: Args) -> None:
 class Part:
     """One leaf of a space, in plain values that a checkpoint can hold."""
 
-    kind: Literal["real", "category", "image"]
+    kind: Literal["real", "category", "image", "grid"]
     path: list[str | int]  # the keys that lead to it through Dicts and Tuples
     shape: list[int]
     dtype: str
-    low: list[float]  # flat and inclusive; empty for an image
+    low: list[float]  # flat and inclusive; empty for an image or a grid
     high: list[float]
 
     @property
@@ -381,9 +381,10 @@ class Part:
 
     @cached_property
     def sizes(self) -> np.ndarray:
-        """Columns that each entry takes as a network input: one for each value of a category, else one."""
-        sizes = np.subtract(self.high, self.low) + 1 if self.kind == "category" else np.ones(math.prod(self.shape))
-        return sizes.astype(np.int64)
+        """Columns that each entry takes as a network input: one for each value of a category or bit of a grid."""
+        if self.kind == "category":
+            return np.subtract(self.high, self.low).astype(np.int64) + 1
+        return np.full(math.prod(self.shape), 8 if self.kind == "grid" else 1)
 
     @cached_property
     def values(self) -> np.ndarray:
@@ -391,6 +392,8 @@ class Part:
 
     def flatten(self, x: Any, n: int) -> np.ndarray:
         x = np.asarray(x).reshape(n, -1)
+        if self.kind == "grid":  # as numbers, a key (5) and a ball (6) would look almost the same
+            return np.unpackbits(x.astype(np.uint8), axis=1)
         return x.repeat(self.sizes, axis=1) == self.values if self.kind == "category" else x
 
 
@@ -412,9 +415,10 @@ def find_parts(space: gym.Space, path: list[str | int]) -> list[Part]:
             return [part for key, child in space.items() for part in find_parts(child, [*path, key])]
         case gym.spaces.Tuple():
             return [part for key, child in enumerate(space) for part in find_parts(child, [*path, key])]
-        # Smaller grids of bytes, such as minigrid's, hold category numbers: a CNN would take them for dark photographs.
-        case Box(shape=(_, _) | (_, _, _), dtype=np.uint8) if space.high.max() == 255 and sorted(space.shape)[-2] >= 28:
-            return [Part("image", path, list(space.shape), "uint8", [], [])]
+        case Box(shape=(_, _) | (_, _, _), dtype=np.uint8) if space.high.max() == 255:
+            # Small grids of bytes, such as minigrid's, hold symbols: a CNN would take them for dark photographs.
+            is_small = sorted(space.shape)[-2] < 28
+            return [Part("grid" if is_small else "image", path, list(space.shape), "uint8", [], [])]
         case Box() | Discrete() | MultiDiscrete() | MultiBinary():
             return [describe(space, path)]
     with suppress(NotImplementedError):

@@ -39,7 +39,7 @@ EXPERIMENTS = {
     "ablation-aux": run(PPO, LANDER, 1e6, aux_coef=0.0),
     "ablation-gates": run(PPO, LANDER, 1e6, gate_horizon=0),
     **{f"untuned-{name}": run(PPO, f"popgym:popgym-{name}-v0", 3e5) for name in POPGYM},
-    "untuned-minigrid": run(PPO, "minigrid:MiniGrid-MemoryS7-v0", 1e6),
+    "minigrid": run(PPO, "minigrid:MiniGrid-MemoryS7-v0", 1e6),
     "image-cue": run(PPO, "examples.cue:ImageCue-v0", 4e4),
     "taxi": run(MASKED, "Taxi-v4", 5e5),
     **{

@@ -34,6 +34,15 @@ def test_categories_are_one_hot_from_their_start(script):
     assert flat.tolist() == [[0, 1, 1, 0, 0, 0, 0, 0, 1, 1]]
 
 
+def test_a_small_grid_of_bytes_is_read_bit_by_bit(script):
+    (part,) = script.find_parts(SPACES["grid"], [])
+    grids = np.zeros((2, 7, 7, 3), np.uint8)
+    grids[0, 0, 0, 0], grids[1, 0, 0, 1] = 5, 134
+    flat = part.flatten(grids, 2)
+    assert flat.shape == (2, part.sizes.sum())
+    assert [row.nonzero()[0].tolist() for row in flat] == [[5, 7], [8, 13, 14]]
+
+
 def test_images_stay_bytes_and_padding_is_not_convolved(script):
     lab, rows = Lab(script, env="AnySpace", env_kwargs={"observations": "grey"}, ppo=dict(num_minibatches=1)), []
     lab.collect(9)
