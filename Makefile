@@ -16,7 +16,7 @@ lint: .venv/requirements-dev.txt
 
 audit: .venv/requirements-dev.txt
 	@test -n "$(SCRIPT)" || { echo "usage: make audit SCRIPT=my_fork.py"; exit 1; }
-	@$(BIN)/python -m pytest -q --tb=no -rN --disable-warnings --script="$(SCRIPT)"
+	@$(BIN)/python -m pytest -qq --tb=no -rN --disable-warnings --script="$(SCRIPT)"
 
 prove-audit: .venv/requirements-dev.txt
 	$(BIN)/python -m pytest -q -n 2 tests/prove_audit.py

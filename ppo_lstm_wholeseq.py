@@ -212,6 +212,7 @@ def check_args(args: Args) -> None:
             lambda x: 0 <= x < math.inf,
             "seed gate_horizon learning_rate aux_coef checkpoint_interval eval_episodes eval_interval ent_coef vf_coef",
         ),
+        "sync, async or native": (lambda x: x in ("sync", "async", "native"), "vector_mode"),
         "above 0": (lambda x: x > 0, "slow_share max_grad_norm clip_coef target_kl replay_tolerance"),
         "between 0 and 1": (lambda x: 0 <= x <= 1, "slow_share gamma gae_lambda noise_correlation"),
     }
@@ -253,7 +254,7 @@ def hide_velocities(env: Any, env_id: str) -> Any:
 
 def find_env(env_id: str) -> gym.envs.registration.EnvSpec:
     module, _, name = NOVEL.get(env_id, (env_id,))[0].rpartition(":")
-    if module.startswith(".") or module.endswith(".py"):
+    if module.startswith(".") or module.endswith(".py") or "/" in module:
         raise RunError(f"write the module as you would import it, not as the path {module}")
     if module:
         if os.getcwd() not in sys.path:
@@ -263,9 +264,8 @@ def find_env(env_id: str) -> gym.envs.registration.EnvSpec:
         except ModuleNotFoundError as error:
             if not f"{module}.".startswith(f"{error.name}."):
                 raise  # an import inside the user's own module
-            raise RunError(
-                f"no module {module!r} in this folder or installed; if it is a package: pip install {error.name}"
-            ) from None
+            hint = "" if "." in module else f"; if it is a package: pip install {module}"
+            raise RunError(f"no module {module!r} in this folder or installed{hint}") from None
     if name not in gym.registry:
         nearest = difflib.get_close_matches(name, [*NOVEL, *gym.registry], n=1)
         hint = f"Did you mean {nearest[0]}? " if nearest else ""
@@ -349,7 +349,7 @@ def open_envs(args: Args, video_dir: Path | None = None) -> Iterator[VectorEnv]:
 def check_video(args: Args) -> None:
     """Draws one frame, so that a video that cannot be made is reported before training and not after."""
     if args.vector_mode == "native":
-        raise RunError("--capture-video needs --vector-mode sync or async; record later with --evaluate")
+        raise RunError("a native vector env cannot be recorded: use --evaluate FILE --capture-video --vector-mode sync")
     with closing(make_env(args.env_id, **args.env_kwargs)) as env:
         if "rgb_array" not in env.metadata.get("render_modes", []):
             raise RunError(f"--capture-video needs the render mode rgb_array, which {args.env_id} lacks")
@@ -824,8 +824,10 @@ def standardise(x: Tensor, valid: Tensor) -> Tensor:
 def aux_targets(vector: Tensor, known: Tensor) -> Tensor:
     """Each entry's change since the step before, standardised over the steps where that is `known`."""
     change = vector - vector.roll(1, 0)
-    # An entry that jumps about is a symbol or noise. Learning its changes would crowd out longer memories.
-    smooth = moments(change[known])[2] < 0.5 * moments(vector[known])[2]
+    (_, mean, var), (_, _, change_var) = moments(vector[known]), moments(change[known])
+    # An entry that jumps about is a symbol or noise, and learning its changes would crowd out longer memories.
+    # A clock's change varies only by rounding, which standardising would blow up.
+    smooth = (change_var < 0.5 * var) & (change_var > 1e-13 * (var + mean.square()))
     return standardise(change, known).clamp(-10, 10) * smooth
 
 
@@ -1142,6 +1144,8 @@ class Policy:
                 raise RunError("this agent was trained with --prev-reward: call policy(obs, reward)")
             previous = spaces.previous(self.action, np.array([reward or 0.0]))
         inputs = spaces.inputs(obs, previous, self.state.device)
+        if not inputs.vector.isfinite().all():
+            raise RunError("NaN or infinity in the observation")
         features, self.state = self.agent.step(inputs, self.state)
         self.action = spaces.env_action(self.agent.actor.act(features))
         return self.action[0].copy()
@@ -1206,14 +1210,7 @@ def start_wandb(args: Args, run_dir: Path) -> Any:
     import wandb
 
     try:
-        return wandb.init(
-            args.wandb_entity,
-            args.wandb_project_name,
-            run_dir,
-            name=run_dir.name,
-            config=asdict(args),
-            sync_tensorboard=True,
-        )
+        return wandb.init(args.wandb_entity, args.wandb_project_name, run_dir, name=run_dir.name, config=asdict(args))
     except wandb.Error as error:
         raise RunError(f"--track failed: {error} (run `wandb login`, or set WANDB_MODE=offline)") from None
 
@@ -1259,7 +1256,7 @@ class Run:
         if args.track and rank() == 0:
             self.wandb = start_wandb(args, self.dir)
             cleanup.push(lambda error, *_: self.wandb.finish(exit_code=int(error is not None)))
-        if rank() == 0:  # after wandb.init, which must see the writer being made
+        if rank() == 0:
             self.writer = cleanup.enter_context(SummaryWriter(self.dir, purge_step=self.global_step + 1))
         say(f"{args.env_id} on {self.device}; results in {self.dir}")
 
@@ -1273,7 +1270,8 @@ class Run:
             self.optimizer.load_state_dict(self.checkpoint["optimizer"])
             if rank() == 0:
                 set_random_state(self.checkpoint["random_state"])
-            say(f"resuming at step {self.global_step:,} of {args.total_timesteps:,}; episodes restart")
+            note = "episodes restart" if self.global_step < args.total_timesteps else "raise --total-timesteps to go on"
+            say(f"resuming at step {self.global_step:,} of {args.total_timesteps:,}; {note}")
         self.recent_returns: deque[float] = deque(maxlen=100)
         hidden = rank() > 0 or not sys.stderr.isatty()
         self.bar = tqdm(
@@ -1306,6 +1304,12 @@ class Run:
             with open_atomically(self.dir / "checkpoint.pt") as file:
                 file.write(self.good_state)
 
+    def log(self, metrics: dict[str, float]) -> None:
+        for tag, value in metrics.items():
+            self.writer.add_scalar(tag, value, self.global_step)
+        if self.wandb:
+            self.wandb.log(metrics | {"global_step": self.global_step}, step=self.global_step)
+
     def end_iteration(self, runner: Runner, metrics: dict[str, float]) -> None:
         """Counts the new steps, logs, and saves or evaluates if either is due."""
         args, before = self.args, self.global_step
@@ -1330,8 +1334,7 @@ class Run:
             started = time.perf_counter()
             metrics["eval/return_mean"] = evaluate(self.agent, args).mean()
             self.clock += time.perf_counter() - started
-        for tag, value in metrics.items():
-            self.writer.add_scalar(tag, value, self.global_step)
+        self.log(metrics)
         recent = f"return {np.mean(self.recent_returns):.2f}" if self.recent_returns else "no episode has ended"
         self.bar.set_postfix_str(recent, refresh=False)
         self.bar.update(min(self.global_step, args.total_timesteps) - before)
@@ -1356,10 +1359,10 @@ class Run:
             returns = evaluate(self.agent, self.args, video_dir=video_dir)
             mean, std, wiped = returns.mean(), returns.std(), evaluate(self.agent, self.args, memory=False).mean()
             summary.update(eval_return_mean=float(mean), eval_return_std=float(std), eval_return_no_memory=float(wiped))
-            self.writer.add_scalar("eval/return_mean", mean, self.global_step)
+            self.log({"eval/return_mean": mean})
             say(f"greedy return {mean:.2f} +/- {std:.2f} over {len(returns)} episodes; {wiped:.2f} with memory wiped")
             for video in video_dir.glob("*.mp4") if video_dir and self.wandb else []:
-                self.wandb.log({"video": sys.modules["wandb"].Video(str(video), format="mp4")})
+                self.wandb.log({"video": sys.modules["wandb"].Video(str(video), format="mp4")}, step=self.global_step)
         if self.wandb:
             self.wandb.summary.update({key: value for key, value in summary.items() if key != "args"})
         with open_atomically(self.dir / "summary.json") as file:
@@ -1369,15 +1372,18 @@ class Run:
 
 @contextmanager
 def exit_on_signals() -> Iterator[None]:
-    """Turns Ctrl-C and SIGTERM into SystemExit, so that `finally` blocks run."""
+    """Turns Ctrl-C, SIGTERM and a closed terminal into SystemExit, so that `finally` blocks run."""
 
     def stop(number: int, _: Any) -> None:
         for caught in old:
             signal.signal(caught, signal.SIG_IGN)  # a second signal must not cut the save short
         sys.exit(128 + number)
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    old = {number: signal.signal(number, stop) for number in numbers}
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+        numbers.append(signal.SIGHUP)
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    old = {number: signal.signal(number, stop) for number in numbers if in_main_thread}
     try:
         yield
     finally:

@@ -65,11 +65,14 @@ class Audit:
             self.not_run.setdefault(check, str(error.value))
             report.outcome, report.longrepr = "skipped", (str(item.path), 0, str(error.value))
             return report
-        advice = f"{inspect.getdoc(item.function)} Look at {', '.join(self.names(item))}."
+        look = f"Look at {', '.join(self.names(item))}."
+        advice = f"{inspect.getdoc(item.function)} {look}"
         if not error.errisinstance((AssertionError, pytest.fail.Exception)) or raised_in.stem == "envs":
             frames = [entry for entry in error.traceback if Path(entry.path) == Path(self.script.__file__)]
             where = f" in {frames[-1].name}, line {frames[-1].lineno + 1}" if frames else ""
-            advice += f"\n        It stopped{where}: {error.exconly().splitlines()[0]}"
+            stopped = f"It stopped{where}: {error.exconly().splitlines()[0]}"
+            # A check that the fork's own error has cut short has found nothing of its own.
+            advice = f"{advice}\n        {stopped}" if raised_in.stem == "envs" else f"{stopped}\n        {look}"
         self.failed.setdefault(check, advice)
         return report
 
@@ -81,7 +84,7 @@ class Audit:
             write(f"ok      {check}")
         for check in sorted(not_run):
             write(f"NOT RUN {check}: {self.not_run[check]}", yellow=True)
-        for check, advice in self.failed.items():
+        for check, advice in sorted(self.failed.items(), key=lambda item: item[1].startswith("It stopped")):
             write(f"FAILED  {check}\n        {advice}", red=True)
         write(f"audit: {len(passed)} passed, {len(self.failed)} failed, {len(not_run)} not run")
 

@@ -172,7 +172,10 @@ def test_resume_brings_the_replay_back(script, train, monkeypatch, save_replay):
 
 def test_another_envs_replay_is_not_loaded(script, train, capsys):
     path = str(train()[0] / "checkpoint.pt")
-    script.train(script.Args(resume=path, env_kwargs={"rewards": [-1.0]}, total_timesteps=200, run_dir="next"))
+    saved = torch.load(path)
+    saved["args"]["env_kwargs"] = {"rewards": [-1.0]}  # as after a resume that was killed before it saved its replay
+    torch.save(saved, path)
+    script.train(script.Args(resume=path, total_timesteps=200, run_dir="next"))
     assert "no replay is loaded" in capsys.readouterr().out
     assert torch.load("next/replay.pt")["arrays"]["reward"].max() <= 0
 
@@ -189,7 +192,7 @@ def test_the_normaliser_is_ready_for_the_first_update(script, train, monkeypatch
 def test_a_replay_that_does_not_fit_is_refused_and_kept(script, train):
     folder, _ = train()
     before, step = (folder / "replay.pt").read_bytes(), checkpoint(folder)["global_step"]
-    with pytest.raises(script.RunError, match="--no-save-replay"):
+    with pytest.raises(script.RunError, match="Move it away"):
         script.train(script.Args(resume=str(folder / "checkpoint.pt"), total_timesteps=300, buffer_size=900))
     assert (folder / "replay.pt").read_bytes() == before and checkpoint(folder)["global_step"] == step
 

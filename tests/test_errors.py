@@ -19,6 +19,8 @@ from helpers import ROOT, command, python, saved_step, tiny
         ("--env-id envs:NeedsExtra-v0", "pip install"),
         ("--env-id Hopper-v3", "moved"),
         ("--env-id ./envs:Counter-v0", "as you would import it"),
+        ("--env-id examples/cue:Cue-v0", "as you would import it"),
+        ("--env-id my.envs:Env-v0", r"no module 'my\.envs' in this folder or installed $"),
         ("--num-envs 0", "--num-envs must be at least 1"),
         ("--gamma 1.5", "--gamma must be between 0 and 1"),
         ("--learning-rate nan", "--learning-rate must be finite"),
@@ -62,6 +64,14 @@ def test_a_missing_extra_gives_the_install_command(script, train, monkeypatch, f
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(script.RunError, match=f"pip install {package}"):
         train(**{flag: True})
+
+
+def test_bad_input_from_python_is_explained(script, train):
+    with pytest.raises(script.RunError, match="--vector-mode must be sync, async or native"):
+        train(vector_mode="asinc")
+    policy = script.load_agent(train(env="CartPoleNoVel-v1")[0] / "checkpoint.pt")
+    with pytest.raises(script.RunError, match="NaN or infinity in the observation"):
+        policy([float("nan")] * 4)
 
 
 def test_wandb_without_a_login(script, tmp_path):

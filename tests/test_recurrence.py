@@ -104,6 +104,8 @@ def test_the_auxiliary_target_is_the_change_of_smooth_entries_only(script):
     target = script.aux_targets(torch.stack([100 + 0.01 * velocity.cumsum(0), velocity], -1), known)
     torch.testing.assert_close(target[1:, :, 0], velocity[1:], atol=0.2, rtol=0)
     assert not target[..., 1].any()
+    clock = torch.linspace(0, 1, 200)[:, None, None].expand(200, 4, 1)
+    assert not script.aux_targets(clock, known).any()
 
 
 def test_the_normaliser_matches_the_statistics_of_all_it_has_seen(script):

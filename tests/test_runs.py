@@ -150,6 +150,17 @@ def test_a_stopped_run_resumes(script, number, mode):
     assert script.train(script.Args(resume="run/checkpoint.pt", total_timesteps=step + 50))["global_step"] > step
 
 
+@pytest.mark.parametrize("nohup", [False, True])
+def test_a_closed_terminal_saves_and_exits_unless_under_nohup(script, nohup):
+    old = signal.signal(signal.SIGHUP, signal.SIG_IGN if nohup else signal.SIG_DFL)
+    try:
+        with script.exit_on_signals():
+            hang_up, terminate = map(signal.getsignal, (signal.SIGHUP, signal.SIGTERM))
+    finally:
+        signal.signal(signal.SIGHUP, old)
+    assert hang_up == (signal.SIG_IGN if nohup else terminate)
+
+
 def test_a_lone_copy_does_a_smoke_run_on_a_local_env(script):
     shutil.copy(script.__file__, "mine.py")
     shutil.copy(ROOT / "examples" / "cue.py", "my_module.py")
@@ -176,6 +187,7 @@ def test_wandb_gets_the_config_the_curves_and_the_video(script):
     (record,) = Path("run/wandb").glob("offline-run-*/*.wandb")
     for word in (b"lstm_size", b"charts/episodic_return", b"eval_return_mean", b"video-file"):
         assert word in record.read_bytes()
+    assert len(list(Path("run").rglob("events.*"))) == 1  # each copy would repeat the curves
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
