@@ -1,5 +1,6 @@
 """How to give an env an action mask: three popgym games in which repeating a move is forbidden.
 
+    pip install popgym
     python ppo_lstm_masked.py --env-id examples.masked_games:MaskedBattleship-v0
 
 All it takes is an `action_masks()` method. These masks follow from the agent's own moves and rewards, so they reveal
