@@ -1299,6 +1299,9 @@ class Run:
             torch.cuda.set_device(self.device)
             torch.backends.cudnn.allow_tf32 = False  # or acting and learning would round differently
         if "TORCHELASTIC_RUN_ID" in os.environ:
+            # Linux only. If gloo's threads may pre-empt each other, each exchange on busy cores takes thrice as long.
+            with suppress(AttributeError, OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
             # The timeout is long because the other processes wait while rank 0 evaluates.
             dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo", timeout=timedelta(minutes=30))
             cleanup.callback(dist.destroy_process_group)
