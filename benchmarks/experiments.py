@@ -58,6 +58,7 @@ EXPERIMENTS = {
         for trainer in (WHOLESEQ, PPO)
         for distance, steps in DISTANCES.items()
     },
+    "cue-long-rollout-500": cue(WHOLESEQ, 500, 3e6, num_steps=2048),
     "scale-envpool": (PPO, {**ENVPOOL, "total_timesteps": 1_000_000, "judge_on": LANDER}),
     "scale-torchrun": run(PPO, LANDER, 1e6, processes=2),
     "scale-agents": (

@@ -57,7 +57,7 @@ def ours(script: str, **flags: Any) -> Figures:
 def launched(processes: int) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         return {
-            "sps": launch("ppo_lstm", folder, processes, total_timesteps=30_000 * processes, eval_episodes=0)["sps"]
+            "sps": launch("ppo_lstm", folder, processes, total_timesteps=100_000 * processes, eval_episodes=0)["sps"]
         }
 
 
