@@ -38,6 +38,7 @@ EXPERIMENTS = {
     "zoo-pendulum": run("RecurrentPPO", PENDULUM, as_long_as="pendulum"),
     "ablation-aux": run(PPO, LANDER, 1e6, aux_coef=0.0),
     "ablation-gates": run(PPO, LANDER, 1e6, gate_horizon=0),
+    "ablation-noise": run(PPO, "LunarLanderContinuousNoVel-v2", 1e6, noise_correlation=0.0),
     **{f"untuned-{name}": run(PPO, f"popgym:popgym-{name}-v0", 3e5) for name in POPGYM},
     "minigrid": run(PPO, "minigrid:MiniGrid-MemoryS7-v0", 1e6),
     "image-cue": run(PPO, "examples.cue:ImageCue-v0", 4e4),
