@@ -24,6 +24,7 @@ def cue(trainer: str, distance: int, steps: float, **flags: Any) -> tuple[str, d
 EXPERIMENTS = {
     "lander": run(PPO, LANDER, 1e6),
     "cartpole": run(PPO, CARTPOLE, 1e5),
+    "cartpole-longer": run(PPO, CARTPOLE, 3e5),
     "pendulum": run(PPO, PENDULUM, 3e5),
     "mountaincar": run(PPO, "MountainCarContinuousNoVel-v0", 3e5),
     "lander-continuous": run(PPO, "LunarLanderContinuousNoVel-v2", 1e6),
