@@ -1057,6 +1057,10 @@ def _check_own_args(args: Args) -> None:
         raise RunError(f"--buffer-size must hold two steps of each env, so at least {2 * args.num_envs}")
 
 
+def _make_optimizer(parameters: list[nn.Parameter], args: Args) -> torch.optim.Optimizer:
+    return torch.optim.Adam(parameters, args.learning_rate, eps=1e-5, fused=True)
+
+
 def _run_training(run: Run) -> None:
     replay = Replay(run.agent, run.args)
     if run.checkpoint:
@@ -1116,6 +1120,7 @@ Count = Annotated[int, flag_type("INT", int, parse_count), _Limit("at least 0", 
 Size = Annotated[int, flag_type("INT", int, parse_count), _Limit("at least 1", lambda x: x >= 1)]
 Weight = Annotated[float, _Limit("finite and at least 0", lambda x: 0 <= x < math.inf)]
 Positive = Annotated[float, _Limit("above 0", lambda x: x > 0)]
+_Factor = Annotated[float, _Limit("at least 1", lambda x: x >= 1)]
 Share = Annotated[float, _Limit("between 0 and 1", lambda x: 0 <= x <= 1)]
 Rate = Annotated[Share, _Limit("above 0", lambda x: x > 0)]
 
@@ -2121,8 +2126,8 @@ def load_checkpoint(path: str | Path) -> dict[str, Any]:
 
 def load_weights(agent: Agent, checkpoint: dict[str, Any]) -> None:
     weights = checkpoint["agent"]
-    if checkpoint["format_version"] == 1:  # DQN's statistics of returns and changes came with format 2
-        weights = {name: x for name, x in agent.state_dict().items() if "_normaliser." in name} | weights
+    # Older files lack the statistics of changes, and DQN's those of returns. Only learning reads them.
+    weights = {name: x for name, x in agent.state_dict().items() if "_normaliser." in name} | weights
     try:
         agent.load_state_dict(weights)
     except RuntimeError as error:
@@ -2367,10 +2372,11 @@ class Run:
     def training(self) -> Iterator[Runner]:
         """Starts the optimiser and the envs. However training ends, the last good state is saved."""
         args, trained = self.args, [p for p in self.agent.parameters() if p.requires_grad]
-        self.optimizer = torch.optim.Adam(trained, args.learning_rate, eps=1e-5, fused=True)
+        self.optimizer = _make_optimizer(trained, args)
         seed = seed_everything(args.seed, 1, rank(), self.global_step)
         if self.checkpoint:
-            self.optimizer.load_state_dict(self.checkpoint["optimizer"])
+            if self.checkpoint["args"].get("whiten", False) == getattr(args, "whiten", False):  # or its moments misfit
+                self.optimizer.load_state_dict(self.checkpoint["optimizer"])
             if rank() == 0:
                 set_random_state(self.checkpoint["random_state"])
             note = "episodes restart" if self.global_step < args.total_timesteps else "raise --total-timesteps to go on"

@@ -14,7 +14,7 @@
 The file, from what you will change most to what you need not read:
     Args           every flag
     The algorithm  learn, collect, gae, make_minibatches, ppo_loss, update
-    The network    Agent, Encoder, Memory, the heads
+    The network    Agent, Encoder, Memory, the heads, the optimiser
     The env        make_env, Runner
     Plumbing       then the harness, which is the same in all four scripts
 
@@ -33,6 +33,8 @@ Departures from textbook PPO (Schulman et al. 2017), each with its source and wh
 - A residual block in the encoder, LayerNorm in the heads (after Lee et al. 2025): --encoder-blocks 0 --no-layer-norm
 - Observations and rewards are normalised (Engstrom et al. 2020): --no-norm-obs --no-norm-reward
 - When a normaliser moves, the layer beside it undoes the move (van Hasselt et al. 2016): --no-keep-outputs
+- The critic's targets look further ahead than the advantages do (Aitchison and Sweetser 2022): --value-horizon 1
+- Adam works on each layer's whitened inputs (after Vyas et al. 2024 and Desjardins et al. 2015): --no-whiten
 - A Gaussian's mean leans on the previous action (after Korenkevych et al. 2019): --noise-correlation 0
 - Its deviation is brought down as the run ends (as for the humanoid of Schulman et al. 2017): --no-anneal-noise
 """
@@ -120,11 +122,11 @@ class Args:
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to 0"""
-    gamma: Share = 0.995
+    gamma: Share = 0.996
     """discount factor"""
-    max_grad_norm: Positive = 0.5
-    """largest norm of the gradient"""
-    aux_coef: Weight = 1.0
+    max_grad_norm: Positive = 10.0
+    """largest norm of the gradient; one that often binds makes rare, large losses count for too little"""
+    aux_coef: Weight = 2.0
     """weight of the loss for predicting the observation's last change"""
 
     num_steps: Size = 512
@@ -145,7 +147,7 @@ class Args:
     """clip the value's change too, which can starve the critic"""
     ent_coef: Weight = 0.01
     """weight of the entropy bonus"""
-    vf_coef: Weight = 0.5
+    vf_coef: Weight = 1.0
     """weight of the value loss"""
     target_kl: Positive | None = None
     """end an update after an epoch whose mean KL exceeds this"""
@@ -202,6 +204,12 @@ class Args:
     """off, correlated noise is scored as if it were independent, which is biased; format-1 checkpoints have it off"""
     anneal_noise: bool = True
     """for Box actions, cap the deviation, from 1 at the start to 0.1 at the end, so the mean learns to act alone"""
+    value_horizon: _Factor = 3.0
+    """the critic's lambda is 1 - (1 - gae_lambda) / this, so a late reward reaches early values in fewer updates"""
+    whiten: bool = True
+    """take larger steps along directions in which a layer's inputs vary little; off, the optimiser is plain Adam"""
+    steady_aux: bool = True
+    """running statistics and an absolute error for the auxiliary loss; off, each rollout's own and a squared error"""
 
     def __new__(cls, *values: Any, **named: Any) -> Self:
         return _note_given(super().__new__(cls), values, named)
@@ -221,7 +229,8 @@ def learn(run: Run, runner: Runner) -> None:
         rollout = collect(agent, runner, num_steps)
         if args.norm_reward:
             rollout = _normalise_rewards(agent, rollout, running_return, args)
-        metrics = update(agent, run.optimizer, make_batch(rollout, args), args)
+        batch = make_batch(rollout, args, agent.change_normaliser if args.steady_aux else None)
+        metrics = update(agent, run.optimizer, batch, args)
         # Only now may the normaliser move: the update had to see the inputs as they were when acting.
         agent.move_normaliser(rollout.inputs.vector[rollout.valid])
         run.end_iteration(runner, metrics | {"charts/learning_rate": learning_rate})
@@ -317,9 +326,10 @@ class Batch(NamedTuple):
     valid: Tensor
 
 
-def make_batch(rollout: Rollout, args: Args) -> Batch:
+def make_batch(rollout: Rollout, args: Args, change_normaliser: Normaliser | None = None) -> Batch:
     advantage = gae(rollout, args.gamma, args.gae_lambda)
-    change_known = rollout.valid & ~rollout.episode_start
+    value_lambda = 1 - (1 - args.gae_lambda) / args.value_horizon
+    vector, change_known = rollout.inputs.vector, rollout.valid & ~rollout.episode_start
     change_known[0] = False  # the step before it lies in the last rollout
     return Batch(
         inputs=rollout.inputs,
@@ -328,8 +338,8 @@ def make_batch(rollout: Rollout, args: Args) -> Batch:
         logprob=rollout.logprob,
         value=rollout.value,
         advantage=standardise(advantage, rollout.valid) if args.norm_adv else advantage,
-        target=rollout.value + advantage,
-        change=aux_targets(rollout.inputs.vector, change_known) if args.aux_coef else rollout.inputs.vector[..., :0],
+        target=rollout.value + gae(rollout, args.gamma, value_lambda),
+        change=_changes(vector, change_known, change_normaliser) if args.aux_coef else vector[..., :0],
         change_known=change_known,
         valid=rollout.valid,
     )
@@ -415,6 +425,15 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: A
     return log.metrics()
 
 
+def _changes(vector: Tensor, known: Tensor, normaliser: Normaliser | None) -> Tensor:
+    """A rollout's own statistics wander, and would blur the targets. So `normaliser` [2, D] gathers those of all."""
+    if normaliser is None:
+        return aux_targets(vector, known)
+    normaliser.update(torch.stack([vector, vector - vector.roll(1, 0)], dim=-2)[known])
+    (mean, change_mean), (var, change_var) = normaliser.mean, normaliser.std**2
+    return aux_targets(vector, known, [mean, var, change_mean, change_var])
+
+
 def aux_targets(vector: Tensor, known: Tensor, statistics: Sequence[Tensor] = ()) -> Tensor:
     """Each entry's change since the step before, standardised by `statistics` or over the steps where it is `known`."""
     change = vector - vector.roll(1, 0)
@@ -451,7 +470,7 @@ class Agent(nn.Module):
         self.carried = self.actor.carried  # entries of the previous action that end the features
         self.critic = head(args.lstm_size, 1, 1.0, args.layer_norm, self.carried)
         self.aux = linear(2 * args.lstm_size + self.carried, max(spaces.float_size, 1), gain=0.01)
-        self.return_normaliser = Normaliser()
+        self.return_normaliser, self.change_normaliser = Normaliser(), Normaliser(2, spaces.vector_size)
 
     def initial_state(self, n: int) -> Tensor:
         first = getattr(self.memory, "initial_state", self.encoder.normaliser.mean.new_zeros(()))
@@ -484,7 +503,9 @@ class Agent(nn.Module):
 
         Positions barely move in a step, so reward alone is slow to teach an LSTM to take their difference.
         """
-        return (self.aux(features) - change[..., : self.spaces.float_size]).square().sum(-1) / self.aux.out_features
+        predicted, change = self.aux(features), change[..., : self.spaces.float_size]
+        error = (predicted - change).abs()  # squared, a few collisions would outweigh all the gentle movement
+        return (error if self.args.steady_aux else error.square()).sum(-1) / self.aux.out_features
 
     def move_normaliser(self, vector: Tensor) -> None:
         """Adds observations to the statistics. The first move replaces a mere guess, so only later ones are undone."""
@@ -686,6 +707,45 @@ class Normaliser(nn.Module):
         self.std.copy_(var.sqrt().clamp(min=floor).clamp(min=floor_of_mean * self.mean.abs() + 1e-18))
 
 
+class _WhitenedAdam(torch.optim.Adam):
+    """Adam along the principal axes of each weight matrix's inputs, with longer steps along the narrower axes.
+
+    A velocity is a tiny difference between two large features. Plain Adam is slow to find such a direction, and its
+    noise along the wide ones then drowns it. The axes are those of G'G for the gradient G, so no layer needs a hook.
+    """
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        count = self.param_groups[0]["count"] = self.param_groups[0].get("count", 0) + 1  # there, it is saved
+        # A matrix has a state after its first step. The axes of a very wide one would cost more than they save.
+        states: dict[Any, dict[str, Tensor]] = self.state
+        matrices = [(p, s) for p, s in states.items() if p.ndim == 2 and p.shape[1] <= 512 and p.grad is not None]
+        before = [weight.clone() for weight, _ in matrices]
+        for weight, state in matrices:
+            if is_new := "axes" not in state:
+                state["axes"] = torch.eye(weight.shape[1]).to(weight)
+                state["covariance"] = torch.zeros_like(state["axes"])
+            state["covariance"].addmm_(weight.grad.T, weight.grad, beta=0.95)
+            if is_new or count % 16 == 0:
+                self._find_axes(state)
+            weight.grad = weight.grad @ state["axes"]
+            weight.zero_()  # so that Adam leaves just its step there
+        loss = super().step(closure)
+        for (weight, state), old in zip(matrices, before, strict=True):
+            weight.copy_(old.addmm_(weight, state["back"]))
+        return loss
+
+    @staticmethod
+    def _find_axes(state: dict[str, Tensor]) -> None:
+        covariance = (state["covariance"] / state["covariance"].diagonal().mean()).nan_to_num(0, 0, 0).double()
+        covariance.diagonal().add_(0.03)  # which limits a step to 6 times that along an average axis
+        # Equal variances leave the axes open, so all processes take those of the first.
+        variance, axes = (all_sum(x.to(state["axes"]) * (rank() == 0)) for x in torch.linalg.eigh(covariance))
+        turn = state["axes"].T @ axes  # Adam's moments are carried over to the new axes
+        state["exp_avg"], state["exp_avg_sq"] = state["exp_avg"] @ turn, state["exp_avg_sq"] @ turn.square()
+        state["axes"], state["back"] = axes, (axes * variance.rsqrt()).T
+
+
 # ---- The env ----
 
 # NoVel id: the env that it runs, and the entries that it zeroes (the same ones as RL Baselines3 Zoo).
@@ -771,7 +831,7 @@ class Runner:
 
 # What a setting was before it existed, for checkpoints that lack it.
 _OLD_SETTINGS = dict(keep_outputs=False, encoder_blocks=0, layer_norm=False, reward_clip=10.0, exact_noise=False)
-_OLD_SETTINGS |= dict(anneal_noise=False)
+_OLD_SETTINGS |= dict(anneal_noise=False, value_horizon=1.0, whiten=False, steady_aux=False)
 
 
 class Spaces:
@@ -947,6 +1007,12 @@ def _check_own_args(args: Args) -> None:
     """The place for a rule that ties several flags together. PPO has none: any minibatch arithmetic works."""
 
 
+def _make_optimizer(parameters: list[nn.Parameter], args: Args) -> torch.optim.Optimizer:
+    # With Adam's usual momentum of 0.9, whitened steps run on past the clip, and into the next rollout's update.
+    kind, momentum = (_WhitenedAdam, 0.6) if args.whiten else (torch.optim.Adam, 0.9)
+    return kind(parameters, args.learning_rate, betas=(momentum, 0.999), eps=1e-5, fused=True)
+
+
 def _run_training(run: Run) -> None:
     with run.training() as runner:
         learn(run, runner)
@@ -1003,6 +1069,7 @@ Count = Annotated[int, flag_type("INT", int, parse_count), _Limit("at least 0", 
 Size = Annotated[int, flag_type("INT", int, parse_count), _Limit("at least 1", lambda x: x >= 1)]
 Weight = Annotated[float, _Limit("finite and at least 0", lambda x: 0 <= x < math.inf)]
 Positive = Annotated[float, _Limit("above 0", lambda x: x > 0)]
+_Factor = Annotated[float, _Limit("at least 1", lambda x: x >= 1)]
 Share = Annotated[float, _Limit("between 0 and 1", lambda x: 0 <= x <= 1)]
 Rate = Annotated[Share, _Limit("above 0", lambda x: x > 0)]
 
@@ -2008,8 +2075,8 @@ def load_checkpoint(path: str | Path) -> dict[str, Any]:
 
 def load_weights(agent: Agent, checkpoint: dict[str, Any]) -> None:
     weights = checkpoint["agent"]
-    if checkpoint["format_version"] == 1:  # DQN's statistics of returns and changes came with format 2
-        weights = {name: x for name, x in agent.state_dict().items() if "_normaliser." in name} | weights
+    # Older files lack the statistics of changes, and DQN's those of returns. Only learning reads them.
+    weights = {name: x for name, x in agent.state_dict().items() if "_normaliser." in name} | weights
     try:
         agent.load_state_dict(weights)
     except RuntimeError as error:
@@ -2254,10 +2321,11 @@ class Run:
     def training(self) -> Iterator[Runner]:
         """Starts the optimiser and the envs. However training ends, the last good state is saved."""
         args, trained = self.args, [p for p in self.agent.parameters() if p.requires_grad]
-        self.optimizer = torch.optim.Adam(trained, args.learning_rate, eps=1e-5, fused=True)
+        self.optimizer = _make_optimizer(trained, args)
         seed = seed_everything(args.seed, 1, rank(), self.global_step)
         if self.checkpoint:
-            self.optimizer.load_state_dict(self.checkpoint["optimizer"])
+            if self.checkpoint["args"].get("whiten", False) == getattr(args, "whiten", False):  # or its moments misfit
+                self.optimizer.load_state_dict(self.checkpoint["optimizer"])
             if rank() == 0:
                 set_random_state(self.checkpoint["random_state"])
             note = "episodes restart" if self.global_step < args.total_timesteps else "raise --total-timesteps to go on"

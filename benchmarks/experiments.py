@@ -61,6 +61,8 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "no-keep-outputs": dict(keep_outputs=False),
     "noise-correlation-0": dict(noise_correlation=0.0),
     "no-anneal-noise": dict(anneal_noise=False),
+    "value-horizon-1": dict(value_horizon=1.0),
+    "no-whiten": dict(whiten=False),
 }
 ABLATIONS["textbook"] = {name: value for flags in ABLATIONS.values() for name, value in flags.items()}
 ATARI: dict[str, Any] = dict(env_wrapper=["examples.atari:preprocess"], gamma=0.99, learning_rate=7e-4)

@@ -27,6 +27,7 @@ MASKS = {
 DQN = {
     *("Args", "learn", "collect", "Batch", "update", "Agent.__init__", "Agent.step", "Agent.forward", "Agent.act"),
     *("Agent.move_normaliser", "_OLD_SETTINGS", "_make_spaces", "check_buffer", "_check_own_args", "_run_training"),
+    *("Agent.aux_loss", "_make_optimizer"),
 }
 
 # Each script, the one it is a copy of, and exactly the definitions that differ between them.

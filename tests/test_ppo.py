@@ -1,6 +1,7 @@
 """The three PPO scripts: targets, minibatches, the loss and what is logged."""
 
 import pytest
+import torch
 
 from recurrent_rl.audit.lab import checkpoint, only, spy, tags
 
@@ -32,3 +33,28 @@ def test_agents_that_come_and_go_are_trained_once_an_epoch(script, train, monkey
     _, summary = train(**flags, num_envs=6, update_epochs=3)
     assert sorted(trained_tags(calls)) == sorted(Shifts.acted_on * 3)
     assert summary["global_step"] == len(Shifts.acted_on)
+
+
+def test_whitening_finds_a_small_difference_between_large_inputs(script):
+    def error(**flags):
+        torch.manual_seed(0)
+        layer = torch.nn.Linear(2, 8, bias=False)
+        optimizer = script._make_optimizer([layer.weight], script.Args(learning_rate=0.01, **flags))
+        for _ in range(400):
+            position, change = torch.randn(2, 64, 1)
+            miss = layer(torch.cat([position, position - 0.1 * change], 1)) - change
+            script.optimise(optimizer, (miss + 3 * torch.randn_like(miss)).square().mean(), 10)
+        return miss.square().mean().item()
+
+    assert error() < 0.5 * error(whiten=False)
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_adams_moments_are_kept_on_resuming_only_if_they_are_along_the_same_axes(script, train, first):
+    path = train(whiten=first)[0] / "checkpoint.pt"
+    before = checkpoint(path.parent)["optimizer"]["state"]
+    assert any("axes" in state for state in before.values()) == first
+    script.train(script.Args(resume=str(path)))
+    torch.testing.assert_close(checkpoint(path.parent)["optimizer"]["state"], before, rtol=0, atol=0)
+    script.train(script.Args(resume=str(path), whiten=not first))
+    assert not checkpoint(path.parent)["optimizer"]["state"]

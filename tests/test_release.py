@@ -86,5 +86,7 @@ def test_a_released_checkpoint_resumes_with_its_own_settings(folder, monkeypatch
     summary = script.train(script.Args(resume="old/checkpoint.pt", total_timesteps=total))
     assert summary["global_step"] >= total and steps  # DQN updates so soon only if its replay came back
     changed = {name for name, value in then["args"].items() if summary["args"][name] != value}
-    assert not (summary["args"]["keep_outputs"] and then["format_version"] == 1)
+    if then["format_version"] == 1:
+        assert not any(summary["args"].get(name) for name in ("keep_outputs", "whiten", "steady_aux"))
+        assert summary["args"].get("value_horizon", 1) == 1
     assert changed <= {"resume", "run_dir", "total_timesteps", "cuda"}

@@ -42,6 +42,7 @@ def traits(script):
     """What kind of script this is, from what it holds and not from its name."""
     found = {"current"} if "keep_outputs" in flags_of(script) else set()  # and not a fork of the first release
     found |= {"sample"} if script.__name__ in (SCRIPTS[0], SCRIPTS[3]) else set()  # for slow tests of shared code
+    found |= {trait for trait, flag in [("whiten", "whiten"), ("steady", "steady_aux")] if flag in flags_of(script)}
     found |= {"chrono"} if "args.gate_horizon" in inspect.getsource(script) else set()
     if "buffer_size" in flags_of(script) or hasattr(script, "Replay"):
         return found | {"dqn", "masks"}

@@ -48,7 +48,7 @@ def test_the_gradient_is_that_of_the_loss(script):
 
 @textbook("ppo_loss", "dqn_loss", "Agent.aux_loss")
 def test_the_auxiliary_term_has_its_weight(script, monkeypatch):
-    """--aux-coef does not add that multiple of the mean squared error, on the steps whose change is known."""
+    """--aux-coef does not add that multiple of the mean error, on the steps whose change is known."""
     lab, batch = prepared(script)
     calls = spy(monkeypatch, lab.agent, "aux_loss")
     predicted, change = lab.output_of(lab.agent.aux, batch, aux_coef=1.0)[1], calls[0][0][1]
@@ -59,7 +59,44 @@ def test_the_auxiliary_term_has_its_weight(script, monkeypatch):
         known &= ~torch.isin(tags(batch.inputs), tags(lab.rollout.inputs)[0])
         assert change[known][:, 2].std() > 0.5
     added = lab.loss(batch, aux_coef=0.7)[3] - lab.loss(batch, aux_coef=0.0)[3]
-    close(added, lab.gradient(0.7 * ((predicted - change).square().mean(-1) * known)[batch.valid].mean()))
+    error = (predicted - change).abs() ** (1 if getattr(lab.args, "steady_aux", False) else 2)
+    close(added, lab.gradient(0.7 * (error.mean(-1) * known)[batch.valid].mean()))
+
+
+@only("steady")
+@textbook("learn", "make_batch", "_changes")
+def test_the_auxiliary_target_has_the_scale_of_all_rollouts_so_far(script, train, monkeypatch):
+    """The same change gets another target in each rollout, which the auxiliary head can only chase."""
+    calls = spy(monkeypatch, script, "make_batch")
+    train(env="Drift", env_kwargs={"lengths": [50]})
+    batches = [batch for _, batch in calls]
+    changes = [batch.inputs.vector[..., 2].diff(dim=0)[batch.change_known[1:]] for batch in batches]
+    seen = torch.cat(changes)
+    close(batches[-1].change[..., 2][batches[-1].change_known], (changes[-1] - seen.mean()) / seen.std(correction=0))
+
+
+@only("whiten")
+@textbook("_WhitenedAdam", "_make_optimizer")
+def test_whitened_steps_follow_their_definition(script):
+    """A step is not Adam's along the axes of the gradients' covariance, each divided by its deviation."""
+    torch.manual_seed(0)
+    weight, bias = (torch.nn.Parameter(torch.randn(shape, dtype=torch.float64)) for shape in [(5, 3), (3,)])
+    optimizer = script._make_optimizer([weight, bias], script.Args(learning_rate=0.1))
+    (beta1, beta2), mix = optimizer.defaults["betas"], torch.randn(3, 3).double()
+    axes, variance = torch.eye(3).double(), torch.ones(3)
+    covariance, momentum, square = torch.zeros(3, 3), torch.zeros(5, 3), torch.zeros(5, 3)
+    for step in range(1, 20):
+        before, gradient = weight.detach().clone(), torch.randn(5, 3).double() @ mix
+        weight.grad, bias.grad = gradient.clone(), torch.ones_like(bias)
+        optimizer.step()
+        covariance = 0.95 * covariance + gradient.T @ gradient * (step > 1)
+        if step in (2, 16):
+            old, (variance, axes) = axes, torch.linalg.eigh(3 * covariance / covariance.trace() + 0.03 * torch.eye(3))
+            square = square @ (old.T @ axes).square()
+        momentum = beta1 * momentum + (1 - beta1) * gradient
+        square = beta2 * square + (1 - beta2) * (gradient @ axes).square()
+        adam = momentum @ axes / (1 - beta1**step) / ((square / (1 - beta2**step)).sqrt() + 1e-5)
+        close(weight.detach() - before, -0.1 * adam / variance.sqrt() @ axes.T)
 
 
 @textbook("optimise", "update")

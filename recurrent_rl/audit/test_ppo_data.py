@@ -62,6 +62,8 @@ def test_advantages_match_their_definition(script):
     delta = 1 + 0.9 * value[1:] - value[:-1]
     expected = [sum(0.72**k * delta[t + k] for k in range(3 - t)) for t in range(3)]
     close(batch.advantage[:3, 0], torch.stack(expected))
+    decay = 0.9 * (1 - 0.2 / getattr(lab.args, "value_horizon", 1))
+    expected = [sum(decay**k * delta[t + k] for k in range(3 - t)) for t in range(3)]
     close(batch.target[:3, 0], torch.stack(expected) + value[:3])
     lab = Lab(script, env_kwargs={"lengths": [99]})
     first, second = lab.collect(3), lab.collect(3)
