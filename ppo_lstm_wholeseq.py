@@ -716,23 +716,27 @@ class _WhitenedAdam(torch.optim.Adam):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        count = self.param_groups[0]["count"] = self.param_groups[0].get("count", 0) + 1  # there, it is saved
+        (group,) = self.param_groups
+        weights, group["count"] = group["params"], group.get("count", 0) + 1  # there, the count is saved
         # A matrix has a state after its first step. The axes of a very wide one would cost more than they save.
-        states: dict[Any, dict[str, Tensor]] = self.state
-        matrices = [(p, s) for p, s in states.items() if p.ndim == 2 and p.shape[1] <= 512 and p.grad is not None]
-        before = [weight.clone() for weight, _ in matrices]
-        for weight, state in matrices:
+        matrices = [w for w in weights if w in self.state and w.ndim == 2 and w.shape[1] <= 384 and w.grad is not None]
+        for weight in matrices:
+            state = self.state[weight]
             if is_new := "axes" not in state:
                 state["axes"] = torch.eye(weight.shape[1]).to(weight)
                 state["covariance"] = torch.zeros_like(state["axes"])
             state["covariance"].addmm_(weight.grad.T, weight.grad, beta=0.95)
-            if is_new or count % 16 == 0:
+            if is_new or group["count"] % 16 == 0:
                 self._find_axes(state)
             weight.grad = weight.grad @ state["axes"]
-            weight.zero_()  # so that Adam leaves just its step there
+        before = torch._foreach_mul(weights, 1)
+        torch._foreach_zero_(weights)  # so that Adam leaves just its step there
         loss = super().step(closure)
-        for (weight, state), old in zip(matrices, before, strict=True):
-            weight.copy_(old.addmm_(weight, state["back"]))
+        for step in weights:  # after a quiet spell, one surprise would get a step of many times the rate
+            step.clamp_(-group["lr"], group["lr"])
+        for step in matrices:
+            step.copy_(step @ self.state[step]["back"])
+        torch._foreach_add_(weights, before)
         return loss
 
     @staticmethod

@@ -86,7 +86,7 @@ def test_whitened_steps_follow_their_definition(script):
     axes, variance = torch.eye(3).double(), torch.ones(3)
     covariance, momentum, square = torch.zeros(3, 3), torch.zeros(5, 3), torch.zeros(5, 3)
     for step in range(1, 20):
-        before, gradient = weight.detach().clone(), torch.randn(5, 3).double() @ mix
+        before, gradient = weight.detach().clone(), torch.randn(5, 3).double() @ mix * (100 if step == 18 else 1)
         weight.grad, bias.grad = gradient.clone(), torch.ones_like(bias)
         optimizer.step()
         covariance = 0.95 * covariance + gradient.T @ gradient * (step > 1)
@@ -96,7 +96,7 @@ def test_whitened_steps_follow_their_definition(script):
         momentum = beta1 * momentum + (1 - beta1) * gradient
         square = beta2 * square + (1 - beta2) * (gradient @ axes).square()
         adam = momentum @ axes / (1 - beta1**step) / ((square / (1 - beta2**step)).sqrt() + 1e-5)
-        close(weight.detach() - before, -0.1 * adam / variance.sqrt() @ axes.T)
+        close(weight.detach() - before, -0.1 * adam.clamp(-1, 1) / variance.sqrt() @ axes.T)
 
 
 @textbook("optimise", "update")
