@@ -206,7 +206,7 @@ class Args:
     exact_noise: bool = True
     """off, correlated noise is scored as if it were independent, which is biased; format-1 checkpoints have it off"""
     anneal_noise: bool = True
-    """for Box actions, cap the deviation, from 1 at the start to 0.1 at the end, so the mean learns to act alone"""
+    """for Box actions, cap the deviation, from 1 down to 0.1 over a long run, so the mean learns to act alone"""
     value_horizon: _Factor = 3.0
     """the critic's lambda is 1 - (1 - gae_lambda) / this, so a late reward reaches early values in fewer updates"""
     whiten: bool = True
@@ -228,7 +228,8 @@ def learn(run: Run, runner: Runner) -> None:
     while run.global_step < args.total_timesteps:
         learning_rate = run.set_learning_rate()
         if args.anneal_noise and isinstance(agent.actor, GaussianActor):
-            agent.actor.log_std.detach().clamp_(max=math.log(0.1) * run.global_step / args.total_timesteps)
+            progress = run.global_step / max(args.total_timesteps, 500_000)  # any faster, and the mean cannot keep up
+            agent.actor.log_std.detach().clamp_(max=math.log(0.1) * progress)
         rollout = collect(agent, runner, num_steps)
         if args.norm_reward:
             rollout = _normalise_rewards(agent, rollout, running_return, args)
@@ -612,7 +613,7 @@ class GaussianActor(nn.Module):
         share = args.noise_correlation if args.exact_noise and args.prev_action else 0.0
         self.carried = len(sizes) if share else 0
         self.net = head(args.lstm_size, len(sizes), 0.01, args.layer_norm, self.carried)
-        variance = max(1 - share**2, 0.01)  # which the pushes add up to 1
+        variance = np.clip(3 * (1 - share**2), 0.01, 1)  # the pushes add up, and so reach the bounds
         self.log_std = nn.Parameter(torch.full((len(sizes),), 0.5 * math.log(variance)))
         self.share = nn.Parameter(torch.full((len(sizes),), share)) if share else None
         self.correlation = 0.0 if args.exact_noise else args.noise_correlation
@@ -706,8 +707,8 @@ class _WhitenedAdam(torch.optim.Adam):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        (group,) = self.param_groups
-        weights, group["count"] = group["params"], group.get("count", 0) + 1  # there, the count is saved
+        count = self.param_groups[0]["count"] = self.param_groups[0].get("count", 0) + 1  # there, it is saved
+        weights = [weight for group in self.param_groups for weight in group["params"]]
         # A matrix has a state after its first step. The axes of a very wide one would cost more than they save.
         matrices = [w for w in weights if w in self.state and w.ndim == 2 and w.shape[1] <= 384 and w.grad is not None]
         for weight in matrices:
@@ -716,14 +717,15 @@ class _WhitenedAdam(torch.optim.Adam):
                 state["axes"] = torch.eye(weight.shape[1]).to(weight)
                 state["covariance"] = torch.zeros_like(state["axes"])
             state["covariance"].addmm_(weight.grad.T, weight.grad, beta=0.95)
-            if is_new or group["count"] % 16 == 0:
+            if is_new or count % 16 == 0:
                 self._find_axes(state)
             weight.grad = weight.grad @ state["axes"]
-        before = torch._foreach_mul(weights, 1)
+        before = [weight.clone() for weight in weights]
         torch._foreach_zero_(weights)  # so that Adam leaves just its step there
         loss = super().step(closure)
-        for step in weights:  # after a quiet spell, one surprise would get a step of many times the rate
-            step.clamp_(-group["lr"], group["lr"])
+        for group in self.param_groups:
+            for step in group["params"]:  # after a quiet spell, a surprise would get a step of many times the rate
+                step.clamp_(-group["lr"], group["lr"])
         for step in matrices:
             step.copy_(step @ self.state[step]["back"])
         torch._foreach_add_(weights, before)

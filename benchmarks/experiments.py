@@ -63,6 +63,7 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "no-anneal-noise": dict(anneal_noise=False),
     "value-horizon-1": dict(value_horizon=1.0),
     "no-whiten": dict(whiten=False),
+    "no-steady-aux": dict(steady_aux=False),
 }
 ABLATIONS["textbook"] = {name: value for flags in ABLATIONS.values() for name, value in flags.items()}
 ATARI: dict[str, Any] = dict(env_wrapper=["examples.atari:preprocess"], gamma=0.99, learning_rate=7e-4)

@@ -34,15 +34,18 @@ def first_solved(curve: np.ndarray, mark: float, window: int = 30_000) -> list[f
     return None
 
 
-def launch(script: str, folder: str, processes: int = 1, stop_at: float | None = None, **flags: Any) -> dict[str, Any]:
-    """Returns the run's summary, which is empty if it was stopped for reaching the return `stop_at`.
+def find(script: str, folder: str) -> Path:
+    """The file of a script. That of `release:NAME` is the last release's, and is written into `folder`."""
+    if not script.startswith("release:"):
+        return ROOT / f"{script}.py"
+    (path := Path(folder, f"{script.removeprefix('release:')}.py")).parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(git("show", f"{RELEASE}:{path.name}"))
+    return path
 
-    The script `release:NAME` is that of the last release.
-    """
-    path = ROOT / f"{script}.py"
-    if script.startswith("release:"):
-        (path := Path(folder, f"{script.removeprefix('release:')}.py")).parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(git("show", f"{RELEASE}:{path.name}"))
+
+def launch(script: str, folder: str, processes: int = 1, stop_at: float | None = None, **flags: Any) -> dict[str, Any]:
+    """Returns the run's summary, which is empty if it was stopped for reaching the return `stop_at`."""
+    path = find(script, folder)
     torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--nproc-per-node={processes}"]
     command = [sys.executable, *(torchrun if processes > 1 else []), str(path)]
     command += words({"run_dir": folder, "cuda": False, **flags})

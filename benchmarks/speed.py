@@ -7,7 +7,6 @@ the rounds, and ratios are taken within a round. Run it on a quiet machine.
 """
 
 import contextlib
-import importlib
 import io
 import statistics
 import tempfile
@@ -24,16 +23,18 @@ import tyro
 
 from benchmarks import baselines
 from benchmarks.experiments import ENVPOOL
-from benchmarks.launch import launch
+from benchmarks.launch import find, launch
 from benchmarks.pfrl_baseline import time_pfrl
 from benchmarks.store import provenance, save
+from recurrent_rl.audit.lab import load
 
 Figures = dict[str, float]
 
 
 def ours(script: str, **flags: Any) -> Figures:
     """One run of a script: its speed, and the share of its time in the envs, in acting and in all the rest."""
-    module, seconds = importlib.import_module(script), Counter[str]()
+    with tempfile.TemporaryDirectory() as folder:
+        module, seconds = load(find(script, folder)), Counter[str]()
 
     def timed(owner: Any, name: str) -> Any:
         function = getattr(owner, name)
@@ -79,7 +80,8 @@ LANDER: dict[str, Any] = dict(
 LONG: dict[str, Any] = dict(num_envs=4, num_steps=1024, num_minibatches=16, update_epochs=10, total_timesteps=4000)
 ATARI: dict[str, Any] = dict(env_id="ale_py:BreakoutNoFrameskip-v4", env_wrapper=["examples.atari:preprocess"])
 ATARI |= dict(num_envs=8, num_steps=128, num_minibatches=4, update_epochs=3, total_timesteps=1000)
-PEERS_NETWORK = dict(aux_coef=0.0, encoder_blocks=0, layer_norm=False)
+OLD_NETWORK: dict[str, Any] = dict(encoder_blocks=0, layer_norm=False)
+PEERS_NETWORK = OLD_NETWORK | dict(aux_coef=0.0)
 
 
 def variants(script: str, **work: Any) -> dict[str, Callable[[], Figures]]:
@@ -89,6 +91,8 @@ def variants(script: str, **work: Any) -> dict[str, Callable[[], Figures]]:
         ", --aux-coef 0": {"aux_coef": 0.0},
         ", the peers' network": PEERS_NETWORK,
     }
+    if "ppo" in script:
+        changes[", their network and Adam"] = PEERS_NETWORK | {"whiten": False}
     return {script + label: partial(ours, script, **work, **flags) for label, flags in changes.items()}
 
 
@@ -115,6 +119,13 @@ CASES: dict[str, dict[str, Callable[[], Figures]]] = {
         **beside_recurrent_ppo("ppo_lstm", **LANDER),
         "Sample Factory": sample_factory,
         "envs alone": partial(envs_alone, **LANDER),
+    },
+    "changes": {
+        "version 0.1": partial(ours, "release:ppo_lstm", **LANDER),
+        "today's code, its network and Adam": partial(ours, "ppo_lstm", **LANDER, **OLD_NETWORK, whiten=False),
+        "+ residual block, LayerNorm": partial(ours, "ppo_lstm", **LANDER, whiten=False),
+        "+ whitening": partial(ours, "ppo_lstm", **LANDER),
+        "+ 4 minibatches: the defaults": partial(ours, "ppo_lstm", **LANDER | dict(num_minibatches=4)),
     },
     "wholeseq-pendulum": beside_recurrent_ppo("ppo_lstm_wholeseq", env_id="PendulumNoVel-v1", **LONG),
     "dqn-cartpole": beside_pfrl("CartPoleNoVel-v1"),

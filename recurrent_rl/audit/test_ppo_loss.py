@@ -152,13 +152,19 @@ def test_inexact_noise_has_the_correlation_asked_for(script):
 
 @only("current")
 @textbook("learn")
-@pytest.mark.parametrize("anneal", [True, False])
-def test_a_gaussians_deviation_comes_down_over_the_run(script, train, monkeypatch, anneal):
+@pytest.mark.parametrize(("anneal", "steps", "end"), [(True, 10**6, 0.1), (True, 250_000, 0.1**0.5), (False, 10**6, 1)])
+def test_a_gaussians_deviation_comes_down_over_the_run(script, train, monkeypatch, anneal, steps, end):
     """The deviation does not come down as the run ends, or does so with --no-anneal-noise."""
-    flags = dict(learning_rate=0.0, noise_correlation=0.6, num_steps=1, update_epochs=1, anneal_noise=anneal)
-    updates = spy(monkeypatch, script, "update")
-    train(env_kwargs={"actions": "free", "lengths": [99]}, **flags)
+    flags = dict(learning_rate=0.0, noise_correlation=0.9, num_steps=1, update_epochs=1, anneal_noise=anneal)
+    updates, collect = spy(monkeypatch, script, "update"), script.collect
+
+    def long_rollout(agent, runner, *args, **kwargs):
+        runner.global_step += steps // 40 - runner.envs.num_envs
+        return collect(agent, runner, *args, **kwargs)
+
+    monkeypatch.setattr(script, "collect", long_rollout)
+    train(env_kwargs={"actions": "free", "lengths": [99]}, total_timesteps=steps, **flags)
     agent = updates[-1][0][0]
     entropy = torch.tensor([metrics["losses/entropy"] for _, metrics in updates]) / len(agent.actor.log_std)
-    expected = (0.1 ** (torch.arange(40) / 40)).clamp(max=0.8) if anneal else torch.full((40,), 0.8)
+    expected = (end ** (torch.arange(40) / 40)).clamp(max=math.sqrt(3 * (1 - 0.9**2)))
     close(entropy.exp() / math.sqrt(2 * math.pi * math.e), expected)
