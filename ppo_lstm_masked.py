@@ -461,7 +461,8 @@ class Agent(nn.Module):
         self.carried = self.actor.carried  # entries of the previous action that end the features
         self.critic = head(args.lstm_size, 1, 1.0, args.layer_norm, self.carried)
         self.aux = linear(2 * args.lstm_size + self.carried, max(spaces.float_size, 1), gain=0.01)
-        self.return_normaliser, self.change_normaliser = Normaliser(), Normaliser(2, spaces.vector_size)
+        self.return_normaliser = Normaliser()
+        self.change_normaliser = Normaliser(2, spaces.vector_size)  # of the observations, and of their changes
 
     def initial_state(self, n: int) -> Tensor:
         first = getattr(self.memory, "initial_state", self.encoder.normaliser.mean.new_zeros(()))
