@@ -151,7 +151,7 @@ class Args:
     """weight of the value loss"""
     target_kl: Positive | None = None
     """end an update after an epoch whose mean KL exceeds this"""
-    noise_correlation: Share = 0.95
+    noise_correlation: Share = 0.97
     """for Box actions, the share of the previous action in the next one's mean; it is learned from this value"""
     replay_tolerance: Positive = 1e-3
     """stop if acted and replayed log-probabilities differ by more than this"""
