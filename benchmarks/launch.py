@@ -38,8 +38,9 @@ def find(script: str, folder: str) -> Path:
     """The file of a script. That of `release:NAME` is the last release's, and is written into `folder`."""
     if not script.startswith("release:"):
         return ROOT / f"{script}.py"
-    (path := Path(folder, f"{script.removeprefix('release:')}.py")).parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(git("show", f"{RELEASE}:{path.name}"))
+    name = f"{script.removeprefix('release:')}.py"
+    (path := Path(folder, f"released_{name}")).parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(git("show", f"{RELEASE}:{name}"))
     return path
 
 

@@ -7,8 +7,10 @@ the rounds, and ratios are taken within a round. Run it on a quiet machine.
 """
 
 import contextlib
+import importlib
 import io
 import statistics
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -26,7 +28,6 @@ from benchmarks.experiments import ENVPOOL
 from benchmarks.launch import find, launch
 from benchmarks.pfrl_baseline import time_pfrl
 from benchmarks.store import provenance, save
-from recurrent_rl.audit.lab import load
 
 Figures = dict[str, float]
 
@@ -34,7 +35,9 @@ Figures = dict[str, float]
 def ours(script: str, **flags: Any) -> Figures:
     """One run of a script: its speed, and the share of its time in the envs, in acting and in all the rest."""
     with tempfile.TemporaryDirectory() as folder:
-        module, seconds = load(find(script, folder)), Counter[str]()
+        path = find(script, folder)
+        with mock.patch.object(sys, "path", [str(path.parent), *sys.path]):
+            module, seconds = importlib.import_module(path.stem), Counter[str]()
 
     def timed(owner: Any, name: str) -> Any:
         function = getattr(owner, name)
