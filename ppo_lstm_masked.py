@@ -332,6 +332,7 @@ class Batch(NamedTuple):
 
 
 def make_batch(rollout: Rollout, args: Args, change_normaliser: Normaliser | None = None) -> Batch:
+    """Adds the targets to a rollout. This moves `change_normaliser`, which scales only the auxiliary target."""
     advantage = gae(rollout, args.gamma, args.gae_lambda)
     value_lambda = 1 - (1 - args.gae_lambda) / args.value_horizon
     vector, change_known = rollout.inputs.vector, rollout.valid & ~rollout.episode_start
