@@ -66,6 +66,8 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "no-steady-aux": dict(steady_aux=False),
 }
 ABLATIONS["textbook"] = {name: value for flags in ABLATIONS.values() for name, value in flags.items()}
+ABLATIONS["textbook-normalised"] = ABLATIONS["textbook"] | dict(norm_obs=True, norm_reward=True)
+ABLATED = ["lander-500k", "pendulum", "cue-25", "mountaincar", "lander-continuous"]
 ATARI: dict[str, Any] = dict(env_wrapper=["examples.atari:preprocess"], gamma=0.99, learning_rate=7e-4)
 ATARI |= dict(num_envs=8, num_steps=64, num_minibatches=2, update_epochs=3, eval_episodes=8, eval_max_steps=1000)
 RACE = dict(env_id=LANDER, solved=SOLVED[LANDER], seconds=180)
@@ -78,7 +80,7 @@ EXPERIMENTS: dict[str, Experiment] = {
         for task in ("lander-500k", "cartpole", "cue-25")
         for name, flags in BASELINES.items()
     },
-    **{f"pendulum-{name}": changed("pendulum", **flags) for name, flags in ABLATIONS.items()},
+    **{f"{task}-{name}": changed(task, **flags) for task in ABLATED for name, flags in ABLATIONS.items()},
     "race-release": run(f"release:{PPO}", LANDER, 1e6, stop_at=SOLVED[LANDER]),
     "race-RecurrentPPO": ("RecurrentPPO", RACE),
     "race-SampleFactory": ("SampleFactory", RACE),
