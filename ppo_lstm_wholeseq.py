@@ -1974,13 +1974,9 @@ def _to_bytes(checkpoint: dict[str, Any]) -> bytes:
 
 
 def _cloned(x: Any) -> Any:
-    return (
-        {key: _cloned(part) for key, part in x.items()}
-        if isinstance(x, dict)
-        else x.clone()
-        if torch.is_tensor(x)
-        else x
-    )
+    if isinstance(x, dict):
+        return {key: _cloned(part) for key, part in x.items()}
+    return x.clone() if torch.is_tensor(x) else x
 
 
 def _snapshot(agent: Agent, optimizer: torch.optim.Optimizer, args: Args, progress: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from benchmarks.experiments import ABLATIONS
 from benchmarks.store import ROOT, load
 from recurrent_rl.compare import draw, interval, table
 
@@ -53,6 +54,17 @@ def learning_table(names: str) -> str:
     head = ["Experiment", "Steps", "Greedy", "Each seed, from 1", "Sampled", "Version 0.1", "Seconds"]
     filled_columns = [i for i in range(len(head)) if any(row[i] for row in rows)]
     return table([head[i] for i in filled_columns], [[row[i] for i in filled_columns] for row in rows])
+
+
+def ablation_table(tasks: str) -> str:
+    def cell(name: str) -> str:
+        if not (scores := [run["eval_return_mean"] for run in load("learning", name) if run["seed"] <= 3]):
+            return ""
+        return f"**{number(statistics.mean(scores))}** ({', '.join(map(number, scores))})"
+
+    suffixes = {"the defaults": ""} | {f"`{name}`": f"-{name}" for name in ABLATIONS}
+    rows = [[label, *(cell(task + suffix) for task in tasks.split())] for label, suffix in suffixes.items()]
+    return table(["Ablation", *(f"`{task}`" for task in tasks.split())], rows)
 
 
 def race_table(_: str) -> str:
@@ -115,13 +127,8 @@ def plot_race() -> None:
     for x, axes in zip(("steps", "seconds"), panels, strict=True):
         for name, label in RACERS.items():
             if runs := load("learning", name):
-                note = (
-                    ""
-                    if name == "lander"
-                    else ", stopped once solved"
-                    if any(r["solved"] for r in runs)
-                    else ", cut short"
-                )
+                ending = ", stopped once solved" if all(run["solved"] for run in runs) else ", cut short"
+                note = "" if name == "lander" else ending
                 draw(axes, f"{label} (n={len(runs)}{note})", [run["curve"] for run in runs], x)
     panels[0].set(title="LunarLanderNoVel", ylabel="training return", ylim=(-300, 320))
     figure.legend(*panels[1].get_legend_handles_labels(), fontsize="small", loc="outside lower center", ncols=4)
@@ -143,8 +150,8 @@ def plot_memory() -> None:
 
 def filled(page: str) -> str:
     """Each table stands between `<!-- KIND: WHICH -->` and `<!-- end -->`."""
-    makers = {"learning": learning_table, "race": race_table, "speed": speed_table}
-    makers |= {"memory": memory_table, "mutation": mutation_table}
+    makers = {"learning": learning_table, "ablation": ablation_table, "race": race_table}
+    makers |= {"speed": speed_table, "memory": memory_table, "mutation": mutation_table}
     return re.sub(
         r"(?s)(<!-- (\w+): ([^\n]*) -->\n).*?(<!-- end -->)", lambda m: f"{m[1]}{makers[m[2]](m[3])}\n{m[4]}", page
     )
