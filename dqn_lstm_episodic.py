@@ -28,10 +28,12 @@ A mask comes from an `action_masks()` method, `info["action_mask"]` or the `acti
 It is stored with its step, and holds in exploration and in targets.
 
 Departures from textbook recurrent DQN (Hausknecht and Stone 2015), each with its source and what turns it off:
-- Double Q-learning, a dueling head and n-step returns (Rainbow, Hessel et al. 2018): --n-step 1
+- Double Q-learning and a dueling head (Rainbow, Hessel et al. 2018), stored states (R2D2, below): always on
+- n-step returns (Rainbow): --n-step 1
 - An n-step target ends before a random action (after Watkins 1989): --no-cut-targets
 - The value head outruns the advantages (for the reason of reward centring, Naik et al. 2024): --value-gain 1
-- Prioritised replay, stored states and a burn-in (R2D2, Kapturowski et al. 2019): --priority-alpha 0 --burn-in 0
+- A random action is held for several steps (after Dabney et al. 2021): --explore-len 1
+- Prioritised replay and a burn-in (R2D2, Kapturowski et al. 2019): --priority-alpha 0 --burn-in 0
 - The previous action is an input (Wang et al. 2016): --no-prev-action
 - An auxiliary head predicts the observation's last change (after Jaderberg et al. 2017): --aux-coef 0
 - The LSTM's gates start with a spread of time scales (Tallec and Ollivier 2018): --gate-horizon 0
@@ -145,7 +147,7 @@ class Args:
     episodic_update_len: Size | None = 16
     """consecutive steps of an episode in a window; None takes episodes whole"""
     burn_in: Count = 2
-    """steps before a window that only refresh the stored state"""
+    """steps before a window that refresh the stored state; they have no loss, but gradients flow through them"""
     n_step: Size = 10
     """steps of real rewards in a target; with few, Q-values can creep up while the return falls"""
     reward_scale: Positive | None = None
@@ -210,7 +212,7 @@ class Args:
     layer_norm: bool = True
     """normalise the hidden layer of each head"""
     huber_delta: Positive = 5.0
-    """TD error at which the loss turns from quadratic to linear"""
+    """TD error at which the loss turns from quadratic to linear; without --reward-scale, it scales the rewards too"""
     value_gain: Positive = 10.0
     """factor on the value head's output; with 1, the usual action's advantage takes up a rise in all values"""
     cut_targets: bool = True
@@ -345,7 +347,7 @@ class Replay:
     def prioritise(self, episodes: tuple[np.ndarray, np.ndarray], error: Tensor, valid: Tensor) -> None:
         """Mostly a window's largest TD error, which a mean over its steps would wash out."""
         mixed = 0.9 * error.amax(0) + 0.1 * error.sum(0) / valid.sum(0).clamp(min=1)
-        priority = mixed.nan_to_num(1).clamp(max=100).cpu().numpy()  # a first reward can come before its scale is known
+        priority = mixed.nan_to_num(1).clamp(max=100).cpu().numpy()
         self.arrays["priority"][episodes] = priority
         self.top_priority = max(0.99 * self.top_priority, float(priority.max()))
 
@@ -353,10 +355,10 @@ class Replay:
 def td_targets(batch: Batch, value: Tensor, args: Args) -> Tensor:
     """n-step targets [L, B] from the value of each observation. They stop at an episode's newest one, or a `cut`."""
     has_next = torch.cat([batch.present[1:], torch.zeros_like(batch.present[:1])])
-    reward = batch.reward * (args.reward_scale or args.huber_delta)
+    reward = batch.reward * (args.reward_scale or args.huber_delta)  # with no scale, `dqn_loss` made the largest 1
     discount = args.gamma * ~batch.terminated  # a truncation is bootstrapped
     target, cut = value, batch.explored & args.cut_targets
-    for _ in range(args.n_step):
+    for _ in range(args.n_step):  # each pass lengthens every target by a step, unless the next action was random
         target = torch.where(has_next, reward + discount * torch.where(cut, value, target).roll(-1, 0), value)
     return target
 
@@ -367,8 +369,8 @@ def dqn_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
     def value_of(action: Tensor, q: Tensor) -> Tensor:
         return q.gather(-1, action[..., None]).mean((-2, -1))
 
-    if args.reward_scale is None:
-        batch = batch._replace(reward=batch.reward / agent.return_normaliser.std)
+    if args.reward_scale is None:  # the limit binds only on a reward that has come since the normaliser last moved
+        batch = batch._replace(reward=(batch.reward / agent.return_normaliser.std).clamp(-10, 10))
     features = agent(batch.inputs, batch.state, batch.present)  # [L, B, F]
     q = agent.actor(features, batch.inputs.mask)  # [L, B, K, M]
     with torch.no_grad():  # double Q-learning: the agent picks the action and the target network values it
@@ -412,10 +414,11 @@ def update_target(agent: Agent, tau: float) -> None:
 def _move_normalisers(agent: Agent, replay: Replay, seen: list[np.ndarray], running: Tensor, args: Args) -> None:
     """Adds an iteration's steps to the statistics. `running` [N] carries each env's discounted return."""
     agent.move_normaliser(torch.as_tensor(np.concatenate(seen), device=running.device))
-    vector, rewards, valid = _move(list(_newest(replay, len(seen))), running.device)
+    vector, rewards, valid = _move(list(_newest(replay, max(len(seen), 2))), running.device)  # a change takes two
     change = vector[..., : agent.spaces.float_size].diff(dim=0)
     agent.change_normaliser.update(change[valid[:-1]])
 
+    rewards, valid = rewards[-len(seen) :], valid[-len(seen) :]
     returns = torch.empty_like(rewards)
     for t in range(len(rewards)):
         returns[t] = running.mul_(args.gamma).add_(rewards[t]).mul_(valid[t])
@@ -445,11 +448,6 @@ def aux_targets(vector: Tensor, known: Tensor, statistics: Sequence[Tensor] = ()
 def masked_mean(x: Tensor, valid: Tensor) -> Tensor:
     """The mean of x where `valid` is true, or 0 if it is true nowhere. Extra leading dimensions of x are kept."""
     return torch.where(valid, x, 0).flatten(-valid.ndim).sum(-1) / valid.sum().clamp(min=1)
-
-
-def standardise(x: Tensor, valid: Tensor) -> Tensor:
-    _, mean, var = moments(x[valid])
-    return (x - mean) / (var.sqrt() + 1e-8)
 
 
 # ---- The network ----
@@ -1022,6 +1020,11 @@ def _to_numpy(tensors: dict[str, Tensor]) -> dict[str, np.ndarray]:
     return {name: x.numpy() for name, x in zip(tensors, _move(list(tensors.values()), _CPU), strict=True)}
 
 
+def standardise(x: Tensor, valid: Tensor) -> Tensor:
+    _, mean, var = moments(x[valid])
+    return (x - mean) / (var.sqrt() + 1e-8)
+
+
 def _share_of_steps(valid: Tensor) -> Tensor:
     """This process's part of all that are trained, so that each step weighs the same."""
     steps = valid.sum()
@@ -1053,6 +1056,8 @@ def _check_own_args(args: Args) -> None:
     """The place for a rule that ties several flags together."""
     if (args.learning_starts or 0) > args.buffer_size:
         raise RunError(f"--learning-starts {args.learning_starts} is more than --buffer-size {args.buffer_size} holds")
+    if args.reward_scale is None and math.isinf(args.huber_delta):
+        raise RunError("--huber-delta inf needs a --reward-scale, because without one it scales the rewards")
     if args.buffer_size < 2 * args.num_envs:
         raise RunError(f"--buffer-size must hold two steps of each env, so at least {2 * args.num_envs}")
 
@@ -1590,11 +1595,13 @@ def check_video(args: Args) -> None:
 
 def _check_second_set_of_envs(args: Args) -> None:
     """An evaluation during training opens envs beside those that train, which some simulators do not allow."""
+    random_state = get_random_state()
     try:
-        with torch.random.fork_rng(devices=[]), open_envs(args, whole_info=True) as envs:
+        with open_envs(args, whole_info=True) as envs:
             envs.reset(seed=0)
     except Exception as error:
         raise RunError(f"--eval-interval needs a second set of envs, and opening it failed: {error}") from None
+    set_random_state(random_state)
 
 
 # ---- Reading spaces ----
@@ -1730,9 +1737,9 @@ def _describe_action(space: gym.Space) -> Part:
 def _mask_source(env: Any, obs: Any, info: dict[str, Any]) -> str | None:
     if hasattr(env, "action_masks") or (isinstance(env, gym.Env) and env.has_wrapper_attr("action_masks")):
         return "action_masks()"
-    if isinstance(obs, dict) and "action_mask" in obs:
-        return "observation['action_mask']"
-    return "info['action_mask']" if info.get("action_mask") is not None else None
+    if info.get("action_mask") is not None:
+        return "info['action_mask']"
+    return "observation['action_mask']" if isinstance(obs, dict) and "action_mask" in obs else None
 
 
 def _try_one_env(args: Args) -> tuple[gym.Space, gym.Space, Any, str | None, bool]:
@@ -2120,20 +2127,38 @@ def load_checkpoint(path: str | Path) -> dict[str, Any]:
     return checkpoint
 
 
+# The settings, of any of the scripts, that decide the weights' shapes or what their inputs and outputs mean.
+_BUILT_IN = ["lstm_size", "lstm_layers", "encoder_blocks", "layer_norm", "frame_stack", "prev_reward", "prev_action"]
+_BUILT_IN += ["noise_correlation", "norm_obs", "norm_reward", "reward_scale", "huber_delta", "value_gain"]
+
+
+def _changed_settings(args: Args, checkpoint: dict[str, Any], names: list[str]) -> str:
+    """The checkpoint's values of those of `names` that now have another, as flags."""
+    now, then = plain(args), plain(saved_args(checkpoint, evaluating=False))
+    return ", ".join(f"{_flag(name)} {then[name]}" for name in names if now.get(name) != then.get(name))
+
+
 def load_weights(agent: Agent, checkpoint: dict[str, Any]) -> None:
-    weights = checkpoint["agent"]
     # Older files lack the statistics of changes, and DQN's those of returns. Only learning reads them.
-    weights = {name: x for name, x in agent.state_dict().items() if "_normaliser." in name} | weights
+    weights = {name: x for name, x in agent.state_dict().items() if "_normaliser." in name} | checkpoint["agent"]
+    changed = _changed_settings(agent.args, checkpoint, _BUILT_IN)
     try:
         agent.load_state_dict(weights)
     except RuntimeError as error:
-        now, then = plain(agent.args), plain(saved_args(checkpoint, evaluating=False))
-        shaping = (
-            "lstm_size lstm_layers encoder_blocks layer_norm prev_reward prev_action frame_stack noise_correlation"
-        )
-        changed = [f"{_flag(name)} {then[name]}" for name in shaping.split() if now.get(name) != then.get(name)]
-        detail = f"it has {', '.join(changed)}" if changed else str(error).splitlines()[1].strip()
+        detail = f"it has {changed}" if changed else str(error).splitlines()[1].strip()
         raise RunError(f"the checkpoint was made with other spaces or another network: {detail}") from None
+    if changed:
+        say(f"warning: the checkpoint's weights were trained with {changed}, and are not adapted to another value")
+
+
+def _load_optimizer(optimizer: torch.optim.Optimizer, checkpoint: dict[str, Any], args: Args) -> None:
+    now, then = optimizer.state_dict(), checkpoint["optimizer"]
+    if [group["params"] for group in now["param_groups"]] != [group["params"] for group in then["param_groups"]]:
+        say("the optimiser starts afresh, because other parameters are trained than in the checkpoint")
+    elif changed := _changed_settings(args, checkpoint, ["whiten"]):
+        say(f"the optimiser starts afresh, because the checkpoint's has {changed}")
+    else:
+        optimizer.load_state_dict(then)
 
 
 class Policy:
@@ -2371,8 +2396,7 @@ class Run:
         self.optimizer = _make_optimizer(trained, args)
         seed = seed_everything(args.seed, 1, rank(), self.global_step)
         if self.checkpoint:
-            if self.checkpoint["args"].get("whiten", False) == getattr(args, "whiten", False):  # or its moments misfit
-                self.optimizer.load_state_dict(self.checkpoint["optimizer"])
+            _load_optimizer(self.optimizer, self.checkpoint, args)
             if rank() == 0:
                 set_random_state(self.checkpoint["random_state"])
             note = "episodes restart" if self.global_step < args.total_timesteps else "raise --total-timesteps to go on"
@@ -2381,9 +2405,7 @@ class Run:
         self.bar, self.recent_returns = self._progress.bar, self._progress.recent_returns
         with exit_on_signals() as self._signals, open_envs(args, whole_info=True) as envs, self.bar:
             if args.eval_interval and args.eval_episodes:
-                random_state = get_random_state()
                 _check_second_set_of_envs(args)
-                set_random_state(random_state)
             self.keep_state()
             self.save()
             self.clock = time.perf_counter()
@@ -2427,6 +2449,8 @@ class Run:
         runner.global_step = self.global_step = before + steps
         if broken := [tag for tag, value in metrics.items() if not math.isfinite(value)]:
             raise RunError(f"NaN or infinity in the loss ({broken[0]}) at step {self.global_step}")
+        if not torch.cat([p.flatten() for p in self.agent.parameters()]).isfinite().all():  # no loss has seen them yet
+            raise RunError(f"NaN or infinity in the weights at step {self.global_step}")
         self.train_seconds += time.perf_counter() - self.clock
         self.clock = time.perf_counter()
         self.keep_state()

@@ -27,6 +27,7 @@ Envs reset on the step after an episode ends. That idle step shows the final obs
 Departures from textbook PPO (Schulman et al. 2017), each with its source and what turns it off:
 - The previous action is an input (Wang et al. 2016): --no-prev-action
 - An auxiliary head predicts the observation's last change (after Jaderberg et al. 2017): --aux-coef 0
+  Its targets have running statistics, and its loss is an absolute error: --no-steady-aux
 - The LSTM's gates start with a spread of time scales (Tallec and Ollivier 2018): --gate-horizon 0
 - A residual block in the encoder, LayerNorm in the heads (after Lee et al. 2025): --encoder-blocks 0 --no-layer-norm
 - Observations and rewards are normalised (Engstrom et al. 2020): --no-norm-obs --no-norm-reward
@@ -189,7 +190,7 @@ class Args:
     frame_stack: Size = 1
     """observations that the agent sees at once"""
     prev_action: bool = True
-    """give the agent its previous action as an input"""
+    """give the agent its previous action as an input; off, --noise-correlation is off too"""
     norm_obs: bool = True
     """standardise the observations with a running mean and deviation"""
     keep_outputs: bool = True
@@ -207,7 +208,7 @@ class Args:
     value_horizon: _Factor = 3.0
     """the critic's lambda is 1 - (1 - gae_lambda) / this, so a late reward reaches early values in fewer updates"""
     whiten: bool = True
-    """take larger steps along directions in which a layer's inputs vary little; off, the optimiser is plain Adam"""
+    """take larger steps where a layer's inputs, if at most 384, vary little; off, the optimiser is plain Adam"""
     steady_aux: bool = True
     """running statistics and an absolute error for the auxiliary loss; off, each rollout's own and a squared error"""
 
@@ -225,7 +226,8 @@ def learn(run: Run, runner: Runner) -> None:
     while run.global_step < args.total_timesteps:
         learning_rate = run.set_learning_rate()
         if args.anneal_noise and isinstance(agent.actor, GaussianActor):
-            progress = run.global_step / max(args.total_timesteps, 500_000)  # any faster, and the mean cannot keep up
+            # A cap on the deviation falls from 1 to 0.1. In under 500,000 steps, the mean could not keep up with that.
+            progress = run.global_step / max(args.total_timesteps, 500_000)
             agent.actor.log_std.detach().clamp_(max=math.log(0.1) * progress)
         rollout = collect(agent, runner, num_steps)
         if args.norm_reward:
@@ -414,7 +416,7 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: A
 
 
 def _changes(vector: Tensor, known: Tensor, normaliser: Normaliser | None) -> Tensor:
-    """A rollout's own statistics wander, and would blur the targets. So `normaliser` [2, D] gathers those of all."""
+    """The auxiliary targets. One rollout's statistics wander, so `normaliser` [2, D] keeps those of the whole run."""
     if normaliser is None:
         return aux_targets(vector, known)
     normaliser.update(torch.stack([vector, vector - vector.roll(1, 0)], dim=-2)[known])
@@ -704,7 +706,7 @@ class _WhitenedAdam(torch.optim.Adam):
     """
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
+    def step(self) -> None:  # type: ignore[override]
         count = self.param_groups[0]["count"] = self.param_groups[0].get("count", 0) + 1  # there, it is saved
         weights = [weight for group in self.param_groups for weight in group["params"]]
         # A matrix has a state after its first step. The axes of a very wide one would cost more than they save.
@@ -718,16 +720,16 @@ class _WhitenedAdam(torch.optim.Adam):
             if is_new or count % 16 == 0:
                 self._find_axes(state)
             weight.grad = weight.grad @ state["axes"]
-        before = [weight.clone() for weight in weights]
-        torch._foreach_zero_(weights)  # so that Adam leaves just its step there
-        loss = super().step(closure)
+        # Until `before` is added back, a weight holds only its step. So any decay is applied here, as in AdamW.
+        before = [w * (1 - group["lr"] * group["weight_decay"]) for group in self.param_groups for w in group["params"]]
+        torch._foreach_zero_(weights)
+        super().step()
         for group in self.param_groups:
             for step in group["params"]:  # after a quiet spell, a surprise would get a step of many times the rate
                 step.clamp_(-group["lr"], group["lr"])
         for step in matrices:
             step.copy_(step @ self.state[step]["back"])
         torch._foreach_add_(weights, before)
-        return loss
 
     @staticmethod
     def _find_axes(state: dict[str, Tensor]) -> None:
@@ -737,7 +739,8 @@ class _WhitenedAdam(torch.optim.Adam):
         variance, axes = (all_sum(x.to(state["axes"]) * (rank() == 0)) for x in torch.linalg.eigh(covariance))
         turn = state["axes"].T @ axes  # Adam's moments are carried over to the new axes
         state["exp_avg"], state["exp_avg_sq"] = state["exp_avg"] @ turn, state["exp_avg_sq"] @ turn.square()
-        state["axes"], state["back"] = axes, (axes * variance.rsqrt()).T
+        stretch = variance.clamp(min=0.02).rsqrt()  # once a gradient has died, rounding can make a variance negative
+        state["axes"], state["back"] = axes, (axes * stretch).T
 
 
 # ---- The env ----
@@ -1533,11 +1536,13 @@ def check_video(args: Args) -> None:
 
 def _check_second_set_of_envs(args: Args) -> None:
     """An evaluation during training opens envs beside those that train, which some simulators do not allow."""
+    random_state = get_random_state()
     try:
-        with torch.random.fork_rng(devices=[]), open_envs(args, whole_info=True) as envs:
+        with open_envs(args, whole_info=True) as envs:
             envs.reset(seed=0)
     except Exception as error:
         raise RunError(f"--eval-interval needs a second set of envs, and opening it failed: {error}") from None
+    set_random_state(random_state)
 
 
 # ---- Reading spaces ----
@@ -1673,9 +1678,9 @@ def _describe_action(space: gym.Space) -> Part:
 def _mask_source(env: Any, obs: Any, info: dict[str, Any]) -> str | None:
     if hasattr(env, "action_masks") or (isinstance(env, gym.Env) and env.has_wrapper_attr("action_masks")):
         return "action_masks()"
-    if isinstance(obs, dict) and "action_mask" in obs:
-        return "observation['action_mask']"
-    return "info['action_mask']" if info.get("action_mask") is not None else None
+    if info.get("action_mask") is not None:
+        return "info['action_mask']"
+    return "observation['action_mask']" if isinstance(obs, dict) and "action_mask" in obs else None
 
 
 def _try_one_env(args: Args) -> tuple[gym.Space, gym.Space, Any, str | None, bool]:
@@ -2063,20 +2068,38 @@ def load_checkpoint(path: str | Path) -> dict[str, Any]:
     return checkpoint
 
 
+# The settings, of any of the scripts, that decide the weights' shapes or what their inputs and outputs mean.
+_BUILT_IN = ["lstm_size", "lstm_layers", "encoder_blocks", "layer_norm", "frame_stack", "prev_reward", "prev_action"]
+_BUILT_IN += ["noise_correlation", "norm_obs", "norm_reward", "reward_scale", "huber_delta", "value_gain"]
+
+
+def _changed_settings(args: Args, checkpoint: dict[str, Any], names: list[str]) -> str:
+    """The checkpoint's values of those of `names` that now have another, as flags."""
+    now, then = plain(args), plain(saved_args(checkpoint, evaluating=False))
+    return ", ".join(f"{_flag(name)} {then[name]}" for name in names if now.get(name) != then.get(name))
+
+
 def load_weights(agent: Agent, checkpoint: dict[str, Any]) -> None:
-    weights = checkpoint["agent"]
     # Older files lack the statistics of changes, and DQN's those of returns. Only learning reads them.
-    weights = {name: x for name, x in agent.state_dict().items() if "_normaliser." in name} | weights
+    weights = {name: x for name, x in agent.state_dict().items() if "_normaliser." in name} | checkpoint["agent"]
+    changed = _changed_settings(agent.args, checkpoint, _BUILT_IN)
     try:
         agent.load_state_dict(weights)
     except RuntimeError as error:
-        now, then = plain(agent.args), plain(saved_args(checkpoint, evaluating=False))
-        shaping = (
-            "lstm_size lstm_layers encoder_blocks layer_norm prev_reward prev_action frame_stack noise_correlation"
-        )
-        changed = [f"{_flag(name)} {then[name]}" for name in shaping.split() if now.get(name) != then.get(name)]
-        detail = f"it has {', '.join(changed)}" if changed else str(error).splitlines()[1].strip()
+        detail = f"it has {changed}" if changed else str(error).splitlines()[1].strip()
         raise RunError(f"the checkpoint was made with other spaces or another network: {detail}") from None
+    if changed:
+        say(f"warning: the checkpoint's weights were trained with {changed}, and are not adapted to another value")
+
+
+def _load_optimizer(optimizer: torch.optim.Optimizer, checkpoint: dict[str, Any], args: Args) -> None:
+    now, then = optimizer.state_dict(), checkpoint["optimizer"]
+    if [group["params"] for group in now["param_groups"]] != [group["params"] for group in then["param_groups"]]:
+        say("the optimiser starts afresh, because other parameters are trained than in the checkpoint")
+    elif changed := _changed_settings(args, checkpoint, ["whiten"]):
+        say(f"the optimiser starts afresh, because the checkpoint's has {changed}")
+    else:
+        optimizer.load_state_dict(then)
 
 
 class Policy:
@@ -2314,8 +2337,7 @@ class Run:
         self.optimizer = _make_optimizer(trained, args)
         seed = seed_everything(args.seed, 1, rank(), self.global_step)
         if self.checkpoint:
-            if self.checkpoint["args"].get("whiten", False) == getattr(args, "whiten", False):  # or its moments misfit
-                self.optimizer.load_state_dict(self.checkpoint["optimizer"])
+            _load_optimizer(self.optimizer, self.checkpoint, args)
             if rank() == 0:
                 set_random_state(self.checkpoint["random_state"])
             note = "episodes restart" if self.global_step < args.total_timesteps else "raise --total-timesteps to go on"
@@ -2324,9 +2346,7 @@ class Run:
         self.bar, self.recent_returns = self._progress.bar, self._progress.recent_returns
         with exit_on_signals() as self._signals, open_envs(args, whole_info=True) as envs, self.bar:
             if args.eval_interval and args.eval_episodes:
-                random_state = get_random_state()
                 _check_second_set_of_envs(args)
-                set_random_state(random_state)
             self.keep_state()
             self.save()
             self.clock = time.perf_counter()
@@ -2370,6 +2390,8 @@ class Run:
         runner.global_step = self.global_step = before + steps
         if broken := [tag for tag, value in metrics.items() if not math.isfinite(value)]:
             raise RunError(f"NaN or infinity in the loss ({broken[0]}) at step {self.global_step}")
+        if not torch.cat([p.flatten() for p in self.agent.parameters()]).isfinite().all():  # no loss has seen them yet
+            raise RunError(f"NaN or infinity in the weights at step {self.global_step}")
         self.train_seconds += time.perf_counter() - self.clock
         self.clock = time.perf_counter()
         self.keep_state()

@@ -1,4 +1,4 @@
-"""PFRL's recurrent double DQN, with the Q-network of dqn_lstm_episodic.py. It trains no auxiliary head."""
+"""PFRL's recurrent double DQN, with the layer sizes of dqn_lstm_episodic.py and none of its additions."""
 
 import time
 from typing import Any

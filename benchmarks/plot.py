@@ -1,4 +1,4 @@
-"""Plots run folders, as `recurrent-rl-compare --plot` does, but without the table.
+"""Plots run folders, as `recurrent-rl-compare --plot` does, but without the table. Version 0.1 offered this.
 
 python -m benchmarks.plot runs/* --out curves.png
 """

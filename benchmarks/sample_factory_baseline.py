@@ -20,7 +20,7 @@ from sample_factory.train import run_rl
 ONE_CORE = "--serial_mode=True --async_rl=False --device=cpu --num_workers=1 --worker_num_splits=1"
 NETWORK = "--rnn_type=lstm --rnn_size=64 --recurrence=32 --encoder_mlp_layers 64 --decoder_mlp_layers 64"
 EQUAL_WORK = "--num_envs_per_worker=16 --rollout=128 --batch_size=256 --num_batches_per_epoch=8 --num_epochs=4"
-# For learning: ppo_lstm.py's discounts and entropy bonus, with Sample Factory's own normalisers.
+# For learning: the usual discounts, ppo_lstm.py's entropy bonus, and Sample Factory's own normalisers.
 LEARNING = "--gamma=0.99 --gae_lambda=0.95 --learning_rate=0.001 --exploration_loss_coeff=0.01 --ppo_clip_ratio=0.2"
 
 

@@ -4,7 +4,7 @@
     python -m benchmarks.suite --tasks cartpole pendulum --flags '{"gae_lambda": 0.9}' --run-release
 
 It records nothing, so it also runs on uncommitted code. Without --run-release, the release's scores are the recorded
-ones, from seeds 1 to 3.
+ones, from its own seeds; a task that it was not recorded on shows "not run".
 """
 
 import statistics

@@ -1,9 +1,9 @@
 """Freezes a release: its interface, and small checkpoints with the actions that they take.
 
     git worktree add ../release RELEASED_COMMIT
-    python tests/freeze.py ../release
+    python tests/freeze.py ../release NEW_FOLDER
 
-Run it once for each release. test_release.py holds all later code to what it writes.
+Run it once for each release, to fill tests/fixtures/NEW_FOLDER. test_release.py holds all later code to it.
 """
 
 import dataclasses
@@ -79,7 +79,7 @@ def play(script, flags):
     return tree_map(lambda x: torch.tensor(x) if isinstance(x, np.ndarray | np.generic) else x, episodes)
 
 
-def write_case(name, script, env, env_kwargs, flags):
+def write_case(folder, script, env, env_kwargs, flags):
     build = script.Agent.__init__
 
     def build_stirred(agent, *args):  # large weights, so that every input shows in the actions
@@ -94,17 +94,17 @@ def write_case(name, script, env, env_kwargs, flags):
     with mock.patch.object(script.Agent, "__init__", build_stirred):
         script.train(script.Args(**flags))
     torch.save(play(script, flags), "run/episodes.pt")
-    folder = FIXTURES / f"format{script.CHECKPOINT_FORMAT}" / name
     shutil.copytree("run", folder, ignore=shutil.ignore_patterns("events.*", "*.json", "*.lock"))
 
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(sys.argv[1]).resolve()))
+    (folder := FIXTURES / sys.argv[2]).mkdir()
     scripts, described = {name: importlib.import_module(name) for name in SCRIPTS}, {}
     for name, script in scripts.items():
         with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
             described[name] = describe(script)
     for name, (script_name, *case) in CASES.items():
         with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-            write_case(name, scripts[script_name], *case)
-    (FIXTURES / f"format{script.CHECKPOINT_FORMAT}" / "interface.json").write_text(json.dumps(described) + "\n")
+            write_case(folder / name, scripts[script_name], *case)
+    (folder / "interface.json").write_text(json.dumps(described) + "\n")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from recurrent_rl.audit.lab import Lab, checkpoint, only, spy, tags
+from recurrent_rl.audit.lab import Lab, checkpoint, only, scalars, spy, tags
 
 pytestmark = only("dqn")
 
@@ -18,6 +18,24 @@ def test_a_grid_is_stored_as_bits_and_comes_back_whole(script):
     assert sum(lab.replay.arrays[name][0, 0].nbytes for name in ("vector", "bits")) == 7 * 7 * 3
     seen, batch = {tuple(row) for inputs in lab.seen for row in inputs.vector.tolist()}, lab.sample()
     assert {tuple(row) for row in batch.inputs.vector[batch.present].tolist()} <= seen
+
+
+def test_an_infinite_huber_delta_needs_a_reward_scale(script, train):
+    with pytest.raises(script.RunError, match="--huber-delta inf needs a --reward-scale"):
+        train(huber_delta=float("inf"))
+    assert scalars(train(huber_delta=float("inf"), reward_scale=1.0)[0])["losses/td_loss"]
+
+
+def test_changes_are_counted_when_an_iteration_is_a_single_step(script, train):
+    weights = checkpoint(train(env="CartPoleNoVel-v1", iteration_steps=1)[0])["agent"]
+    assert 100 < weights["change_normaliser.count"] <= weights["return_normaliser.count"] <= 120
+
+
+def test_a_first_reward_that_comes_before_its_scale_is_known_gives_a_bounded_loss(script):
+    lab = Lab(script, env="CartPoleNoVel-v1")
+    lab.collect(9)
+    lab.agent.return_normaliser.update(torch.zeros(9))
+    assert 0 < script.dqn_loss(lab.agent, lab.sample(), lab.args)[1]["losses/td_loss"] < 1e4
 
 
 def test_continuous_actions_are_refused(script, train):

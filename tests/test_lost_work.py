@@ -163,3 +163,18 @@ def test_a_containers_limit_counts(script, monkeypatch):
     script.check_memory(10**8, "--flag")
     with pytest.raises(script.RunError, match="lower --flag"):
         script.check_memory(10**9, "--flag")
+
+
+def test_broken_weights_never_reach_the_checkpoint(script, train, monkeypatch):
+    end_iteration = script.Run.end_iteration
+
+    def after_a_bad_step(run, runner, metrics):
+        if run.global_step > 50:
+            run.agent.aux.weight.data[0, 0] = float("nan")
+        end_iteration(run, runner, metrics)
+
+    monkeypatch.setattr(script.Run, "end_iteration", after_a_bad_step)
+    with pytest.raises(script.RunError, match="NaN or infinity in the weights"):
+        train()
+    saved = checkpoint("run0")
+    assert saved["global_step"] > 50 and saved["agent"]["aux.weight"].isfinite().all()

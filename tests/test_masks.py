@@ -15,6 +15,17 @@ def test_a_masked_policy_refuses_to_act_without_a_mask(script, train):
         policy(Masked().reset(seed=0)[0])
 
 
+def test_the_mask_that_is_announced_is_the_one_that_is_obeyed(script, train, monkeypatch, capsys):
+    show = Masked.show
+
+    def show_both(self, obs, ended):  # the observation's mask is the wrong one
+        return show(self, obs, ended)[0] | {"action_mask": self.mask | True}, {"action_mask": self.mask}
+
+    monkeypatch.setattr(Masked, "show", show_both)
+    train(env="Masked", env_kwargs={"how": "dict"})
+    assert "read from info['action_mask']" in capsys.readouterr().out
+
+
 def test_the_video_respects_the_mask(script, train):
     assert list(train(env="Masked", eval_episodes=1, capture_video=True)[0].glob("videos/*/*.mp4"))
 

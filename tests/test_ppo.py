@@ -49,6 +49,25 @@ def test_whitening_finds_a_small_difference_between_large_inputs(script):
     assert error() < 0.5 * error(whiten=False)
 
 
+def test_whitening_survives_a_gradient_that_has_died(script):
+    torch.manual_seed(0)
+    weight = torch.nn.Parameter(torch.randn(4, 32))
+    optimizer = script._make_optimizer([weight], script.Args())
+    for step in range(200):
+        weight.grad = 1e-21 * torch.randn(4, 32) * (step < 3)  # whose covariance soon rounds to a few bits
+        optimizer.step()
+    assert weight.isfinite().all()
+
+
+def test_a_forks_weight_decay_is_that_of_adamw(script):
+    weight = torch.nn.Parameter(torch.ones(3, 2))
+    optimizer = script._WhitenedAdam([weight], lr=0.1, weight_decay=0.5)
+    for _ in range(3):
+        weight.grad = torch.zeros(3, 2)
+        optimizer.step()
+    torch.testing.assert_close(weight.detach(), torch.full((3, 2), 0.95**3))
+
+
 @pytest.mark.parametrize("first", [True, False])
 def test_adams_moments_are_kept_on_resuming_only_if_they_are_along_the_same_axes(script, train, first):
     path = train(whiten=first)[0] / "checkpoint.pt"

@@ -165,3 +165,27 @@ def test_replace_keeps_apart_what_was_given_and_what_was_not(script, train):
     assert (
         script.resolve_args(replace(script.Args(evaluate=path, gamma=default.gamma), seed=2))[0].gamma == default.gamma
     )
+
+
+def test_a_fork_that_freezes_a_layer_resumes_with_a_fresh_optimiser(script, train, monkeypatch, capsys):
+    folder, build = train()[0], script.Agent.__init__
+    before = checkpoint(folder)["agent"]
+
+    def build_frozen(agent, *args):
+        build(agent, *args)
+        agent.memory.requires_grad_(False)
+
+    monkeypatch.setattr(script.Agent, "__init__", build_frozen)
+    script.train(script.Args(resume=str(folder / "checkpoint.pt"), total_timesteps=240))
+    after = checkpoint(folder)["agent"]
+    assert "the optimiser starts afresh" in capsys.readouterr().out
+    assert after["memory.rnn.weight_hh_l0"].equal(before["memory.rnn.weight_hh_l0"])
+    assert not after["encoder.mix.weight"].equal(before["encoder.mix.weight"])
+
+
+def test_a_flag_that_changes_what_the_weights_mean_gets_a_warning(script, train, capsys):
+    path = str(train()[0] / "checkpoint.pt")
+    script.train(script.Args(resume=path, gamma=0.5))
+    assert "warning" not in capsys.readouterr().out
+    script.train(script.Args(resume=path, norm_obs=False))
+    assert "warning: the checkpoint's weights were trained with --norm-obs True" in capsys.readouterr().out
