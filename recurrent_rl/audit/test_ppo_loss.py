@@ -135,10 +135,11 @@ def test_actions_are_scored_as_they_were_sampled(script, actions):
 @pytest.mark.parametrize(("share", "deviation"), [(0.0, 1), (0.6, 1.25), (0.85, 3**0.5)])
 def test_exploration_has_the_correlation_asked_for(script, share, deviation):
     """A fresh policy's actions do not have the deviation meant, or --noise-correlation between neighbours."""
-    lab = Lab(script, False, env_kwargs={"actions": "free", "lengths": [999]}, num_envs=16, noise_correlation=share)
+    lab = Lab(script, False, env_kwargs={"actions": "free", "lengths": [999]}, num_envs=64, noise_correlation=share)
     action = lab.collect(150).action[10:]
     assert np.corrcoef(action[1:].flatten(), action[:-1].flatten())[0, 1] == pytest.approx(share, abs=0.05)
-    assert (action.mean().item(), action.std().item()) == pytest.approx((0, deviation), abs=0.1 * deviation)
+    assert abs(action.mean().item()) < 0.2 * deviation  # five standard errors, at the largest share
+    assert action.std().item() == pytest.approx(deviation, rel=0.1)
 
 
 @only("current")

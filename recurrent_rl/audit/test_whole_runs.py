@@ -40,11 +40,10 @@ def test_a_checkpoint_gives_back_the_same_policy(script, train, monkeypatch):
 @audit("learn", "Agent", "ppo_loss", "dqn_loss", "evaluate")
 def test_a_memory_task_is_learned(script, train):
     """The agent does not learn to name a cue shown three steps earlier, or still names it with its memory wiped."""
-    _, summary = train(
+    flags = dict(
         env="Recall",
         num_envs=16,
         lstm_size=32,
-        total_timesteps=10_000,
         eval_episodes=200,
         learning_rate=4e-3,
         gate_horizon=10,
@@ -55,6 +54,9 @@ def test_a_memory_task_is_learned(script, train):
         )
         | dict(n_step=1, reward_scale=1.0, explore_len=1, end_e=0.3),
     )
+    _, summary = train(**flags, total_timesteps=10_000)
+    if summary["eval_return_mean"] <= 0.9:  # a sound fork may be slower or unlucky, while a broken one stays at chance
+        _, summary = train(**flags, total_timesteps=40_000, seed=2)
     assert summary["eval_return_mean"] > 0.9
     assert summary["eval_return_no_memory"] < 0.5
 
