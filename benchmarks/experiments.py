@@ -67,7 +67,15 @@ ABLATIONS: dict[str, dict[str, Any]] = {
 }
 ABLATIONS["textbook"] = {name: value for flags in ABLATIONS.values() for name, value in flags.items()}
 ABLATIONS["textbook-normalised"] = ABLATIONS["textbook"] | dict(norm_obs=True, norm_reward=True)
-ABLATED = ["lander-500k", "pendulum", "cue-25", "mountaincar", "lander-continuous"]
+ABLATED = [
+    "lander-500k",
+    "pendulum",
+    "cue-25",
+    "wholeseq-cue-100",
+    "CountRecallEasy",
+    "mountaincar",
+    "lander-continuous",
+]
 ATARI: dict[str, Any] = dict(env_wrapper=["examples.atari:preprocess"], gamma=0.99, learning_rate=7e-4)
 ATARI |= dict(num_envs=8, num_steps=64, num_minibatches=2, update_epochs=3, eval_episodes=8, eval_max_steps=1000)
 RACE = dict(env_id=LANDER, solved=SOLVED[LANDER], seconds=180)
