@@ -229,6 +229,8 @@ FAULTS = {
         "exact_noise: bool = True",
         "exact_noise: bool = False",
     ),
+    "Gumbel noise upside down": ([PPO], "unlikely_choices", "(features) + noise).argmax", "(features) - noise).argmax"),
+    "a floor under every deviation": ([PPO, DQN], "observations_unit", "floor=0.1 * self", "floor=0.1 + self"),
     "clipped rewards": (
         [PPO],
         "their_order",

@@ -94,6 +94,19 @@ def test_observations_are_normalised_as_training_goes(script, train):
 
 
 @only("current")
+@textbook("Agent.move_normaliser", "Normaliser")
+def test_an_observations_unit_does_not_matter(script):
+    """Small entries reach the network smaller than large ones do, as when a constant is added to their deviation."""
+    features = []
+    for unit in (1.0, 1e-5):
+        lab = Lab(script)
+        lab.agent.move_normaliser(unit * torch.randn(50, 3))
+        inputs = lab.runner.inputs._replace(vector=unit * torch.randn(3, 3))
+        features.append(lab.agent.step(inputs, lab.runner.state)[0])
+    close(*features, 1e-4)
+
+
+@only("current")
 @textbook("Encoder")
 def test_observations_pass_as_they_are_when_asked(script):
     """The normaliser's statistics reach the network despite --no-norm-obs."""

@@ -131,6 +131,23 @@ def test_actions_are_scored_as_they_were_sampled(script, actions):
 
 
 @only("current")
+@audit("CategoricalActor.noise", "CategoricalActor.act", "CategoricalActor.score")
+def test_unlikely_choices_are_drawn_as_often_as_they_are_scored(script):
+    """The sampling noise has the wrong shape. That shows only once a policy favours some of three or more choices."""
+    lab = Lab(script, env_kwargs={"actions": "multi"})
+    actor, n, mask = lab.agent.actor, 50_000, [x[:1].clone() for x in lab.mask(lab.runner.inputs)]
+    with torch.no_grad():
+        features = lab.agent.step(lab.runner.inputs, lab.runner.state)[0][:1]
+        for _ in range(8):
+            for parameter in actor.parameters():
+                parameter.normal_(0, 0.5)
+            action = actor.act(features, *mask, actor.noise(1, n)[0])
+            which = 3 * action[:, 0] + action[:, 1]
+            probability = actor.score(features.expand(n, -1), *mask, action)[0].exp()
+            assert (probability - which.bincount()[which] / n).abs().max() < 0.012  # over five standard errors
+
+
+@only("current")
 @textbook("GaussianActor")
 @pytest.mark.parametrize(("share", "deviation"), [(0.0, 1), (0.6, 1.25), (0.85, 3**0.5)])
 def test_exploration_has_the_correlation_asked_for(script, share, deviation):
