@@ -93,5 +93,5 @@ EXPERIMENTS: dict[str, Experiment] = {
     "race-RecurrentPPO": ("RecurrentPPO", RACE),
     "race-SampleFactory": ("SampleFactory", RACE),
     "hopper": run(PPO, "Hopper-v5", 1e5, env_wrapper=["examples.mujoco_novel:positions_only"]),
-    "roadrunner": run(PPO, "ale_py:RoadRunnerNoFrameskip-v4", 3e4, **ATARI),
+    "roadrunner": run(PPO, "ale_py:RoadRunnerNoFrameskip-v4", 1.5e5, **ATARI),
 }
