@@ -76,6 +76,7 @@ import torch
 import torch.distributed as dist
 import tyro
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode, VectorEnv
 from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
@@ -1678,9 +1679,11 @@ def _describe_action(space: gym.Space) -> Part:
 def _mask_source(env: Any, obs: Any, info: dict[str, Any]) -> str | None:
     if hasattr(env, "action_masks") or (isinstance(env, gym.Env) and env.has_wrapper_attr("action_masks")):
         return "action_masks()"
-    if info.get("action_mask") is not None:
+    in_info, in_obs = info.get("action_mask"), obs.get("action_mask") if isinstance(obs, dict) else None
+    # A script that uses masks has already copied the observation's into info, in a list.
+    if in_info is not None and not data_equivalence(in_info, [in_obs]):
         return "info['action_mask']"
-    return "observation['action_mask']" if isinstance(obs, dict) and "action_mask" in obs else None
+    return None if in_obs is None else "observation['action_mask']"
 
 
 def _try_one_env(args: Args) -> tuple[gym.Space, gym.Space, Any, str | None, bool]:

@@ -86,6 +86,15 @@ def test_a_mask_is_announced_as_used_or_as_ignored(script, capsys, how, source):
     assert source in said and ("ppo_lstm_masked.py would use it" in said) != hasattr(script, "find_masks")
 
 
+def test_the_mask_in_info_is_announced_before_another_in_the_observation(script, capsys, monkeypatch):
+    from envs import Masked
+
+    show = Masked.show
+    monkeypatch.setattr(Masked, "show", lambda env, *a, **k: (show(env, *a, **k)[0], {"action_mask": ~env.mask}))
+    script.read_spaces(script.Args(env_id="envs:Masked-v0", env_kwargs={"how": "dict"}))
+    assert "info['action_mask']" in capsys.readouterr().out
+
+
 def test_a_wrapper_in_make_env_never_sees_the_velocities(script, train, monkeypatch):
     from envs import forbid_velocities
 
