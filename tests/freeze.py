@@ -1,4 +1,4 @@
-"""Freezes a release: its interface, and small checkpoints with the actions that they take.
+"""Freezes a release: its scripts, their interface, and small checkpoints with the actions that they take.
 
     git worktree add ../release RELEASED_COMMIT
     python tests/freeze.py ../release NEW_FOLDER
@@ -7,6 +7,7 @@ Run it once for each release, to fill tests/fixtures/NEW_FOLDER. test_release.py
 """
 
 import dataclasses
+import gzip
 import importlib
 import inspect
 import json
@@ -15,6 +16,7 @@ import sys
 import tempfile
 from contextlib import chdir
 from pathlib import Path
+from typing import Annotated, get_origin
 from unittest import mock
 
 import gymnasium as gym
@@ -28,14 +30,16 @@ FIXTURES = Path(__file__).parent.resolve() / "fixtures"
 PPO, MASKED, WHOLESEQ, DQN = SCRIPTS
 OFFSET = {"offset": 100.0, "lengths": [12]}
 CASES = {
-    "vector": (PPO, "Counter", OFFSET, dict(prev_reward=True, lstm_layers=2)),
+    "vector": (PPO, "Counter", OFFSET | {"actions": "multi_start"}, dict(prev_reward=True, lstm_layers=2)),
     "box": (PPO, "Counter", OFFSET | {"actions": "uneven_box"}, {}),
     "one_bound": (PPO, "Counter", OFFSET | {"actions": "one_bound"}, {}),
-    "float_picture": (PPO, "AnySpace", {"observations": "float_picture", "actions": "box"}, {}),
+    "float_picture": (PPO, "AnySpace", {"observations": "float_picture", "actions": "free"}, {}),
     "mask": (MASKED, "Masked", OFFSET | {"actions": "multi_start", "how": "info"}, {}),
     "nested": (WHOLESEQ, "AnySpace", {"observations": "nested", "actions": "uneven_box"}, {}),
-    "image": (WHOLESEQ, "AnySpace", {"observations": "grey", "actions": "box"}, {}),
+    "image": (WHOLESEQ, "AnySpace", {"observations": "grey", "actions": "free"}, {}),
     "replay": (DQN, "Masked", OFFSET | {"actions": "multi_start", "how": "info"}, {}),
+    "loose_table": (PPO, "AnySpace", {"observations": "loose_table", "actions": "free"}, {}),
+    "frames": (PPO, "Counter", OFFSET | {"actions": "box"}, dict(frame_stack=2, prev_action=False)),
     "grid_replay": (DQN, "AnySpace", {"observations": "grid", "actions": "multi_start"}, dict(total_timesteps=48)),
 }
 
@@ -49,9 +53,11 @@ def interface(script):
     """{name: its parameters, or None if it is not called} for all that the script defines."""
     names = {}
     for name, value in vars(script).items():
-        if name.isupper() or name in ("Count", "Json"):
+        if name.startswith("_") or value is dataclasses.KW_ONLY:
+            continue
+        if name.isupper() or get_origin(value) is Annotated:
             names[name] = None
-        elif not name.startswith("_") and getattr(value, "__module__", None) == script.__name__:
+        elif getattr(value, "__module__", None) == script.__name__:
             names[name] = None if name in ("RunError", "Args") else parameters(value)
             for key, member in vars(value).items() if inspect.isclass(value) else []:
                 if not key.startswith("_") or key == "__call__":
@@ -59,15 +65,52 @@ def interface(script):
     return names
 
 
+def live_objects(script):
+    """{class name: instance} of the script's public classes, from a run with Box actions if it takes them."""
+    found = {}
+
+    def note(x):
+        if type(x).__module__ == script.__name__ and not type(x).__name__.startswith("_"):
+            found.setdefault(type(x).__name__, x)
+
+    def learn(run, *others, learn=script.learn):
+        learn(run, *others)
+        for x in [run, *others, run.agent.spaces, run.agent.spaces.action, *run.agent.modules()]:
+            note(x)
+
+    for actions in ["discrete"] if script.ALGORITHM == DQN else ["discrete", "box"]:
+        flags = tiny(script, "AnySpace", {"observations": "nested", "actions": actions}, run_dir=f"live-{actions}")
+        with mock.patch.object(script, "learn", learn):
+            script.train(script.Args(**flags))
+    note(script.load_agent("live-discrete/checkpoint.pt"))
+    return found
+
+
+def attributes(x):
+    """The public attributes that an object's own code has set, such as `Runner.infos`."""
+    inherited = dir(torch.nn.Module()) if isinstance(x, torch.nn.Module) else []
+    return [
+        name for name in dir(x) if not name.startswith("_") and name not in inherited and not hasattr(type(x), name)
+    ]
+
+
 def describe(script):
     summary = script.train(script.Args(**tiny(script, run_dir="run", eval_episodes=1)))
-    flags, tags = [field.name for field in dataclasses.fields(script.Args)], sorted(scalars("run"))
-    return {"names": interface(script), "flags": flags, "tags": tags, "summary": list(summary)}
+    return {
+        "names": interface(script),
+        "attributes": {name: attributes(x) for name, x in live_objects(script).items()},
+        "flags": [field.name for field in dataclasses.fields(script.Args) if not field.kw_only],
+        "keyword_flags": [field.name for field in dataclasses.fields(script.Args) if field.kw_only],
+        "tags": sorted(scalars("run")),
+        "summary": list(summary),
+    }
 
 
 def play(script, flags):
     """Three episodes, as what the policy was given and what it did."""
     policy, env, episodes = script.load_agent("run/checkpoint.pt"), gym.make(flags["env_id"], **flags["env_kwargs"]), []
+    if "frame_stack" in flags:
+        env = gym.wrappers.FrameStackObservation(env, flags["frame_stack"])
     for seed in range(3):
         (obs, info), reward, ended = env.reset(seed=seed), None, False
         policy.reset()
@@ -107,4 +150,6 @@ if __name__ == "__main__":
     for name, (script_name, *case) in CASES.items():
         with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
             write_case(folder / name, scripts[script_name], *case)
+    for name, script in scripts.items():  # the audit must go on passing forks of these
+        (folder / f"{name}.py.gz").write_bytes(gzip.compress(Path(script.__file__).read_bytes(), mtime=0))
     (folder / "interface.json").write_text(json.dumps(described) + "\n")

@@ -1,6 +1,7 @@
 """The two promises: released programs keep working, and released checkpoints open whole. freeze.py wrote the data."""
 
 import dataclasses
+import gzip
 import importlib
 import json
 import shutil
@@ -9,7 +10,8 @@ from functools import reduce
 import numpy as np
 import pytest
 import torch
-from freeze import FIXTURES, parameters
+from forks import run_audit
+from freeze import FIXTURES, live_objects, parameters
 from torch.utils._pytree import tree_map
 
 from recurrent_rl.audit.lab import checkpoint, scalars, spy
@@ -48,10 +50,27 @@ def test_released_names_take_the_same_arguments(script, path):
 
 
 @each_release
+def test_released_attributes_remain(script, path):
+    then, now = json.loads(path.read_text())[script.ALGORITHM].get("attributes", {}), live_objects(script)
+    assert [f"{kind}.{name}" for kind in then for name in then[kind] if not hasattr(now[kind], name)] == []
+
+
+@each_release
+@pytest.mark.only("sample")
+def test_a_fork_of_a_release_passes_the_audit(script, path, tmp_path):
+    (fork := tmp_path / "fork.py").write_bytes(
+        gzip.decompress((path.parent / f"{script.ALGORITHM}.py.gz").read_bytes())
+    )
+    result = run_audit(fork)
+    assert result.returncode == 0 and " 0 failed" in result.stdout, result.stdout + result.stderr
+
+
+@each_release
 def test_released_flags_tags_and_summary_keys_remain(script, train, path):
     then, (folder, summary) = json.loads(path.read_text())[script.ALGORITHM], train(eval_episodes=1)
     positional = [field.name for field in dataclasses.fields(script.Args) if not field.kw_only]
     assert positional[: len(then["flags"])] == then["flags"]
+    assert set(then.get("keyword_flags", [])) <= {field.name for field in dataclasses.fields(script.Args)}
     assert set(then["tags"]) <= scalars(folder).keys()
     assert set(then["summary"]) <= summary.keys()
 
@@ -72,7 +91,8 @@ def test_the_stored_actions_depend_on_observation_memory_and_normaliser(folder):
     def unnormalise(policy, given):
         policy.agent.encoder.normaliser.mean.zero_()
 
-    for spoil in [blind, forget] if folder.name == "image" else [blind, forget, unnormalise]:
+    has_vector = checkpoint(folder)["agent"]["encoder.normaliser.mean"].numel()
+    for spoil in [blind, forget, unnormalise] if has_vector else [blind, forget]:
         assert largest_gap(folder, spoil) > 0.01, spoil.__name__
 
 

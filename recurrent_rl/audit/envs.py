@@ -26,6 +26,7 @@ SPACES = {
     "channels_first": Box(0, 255, (3, 32, 40), np.uint8),
     "grey": Box(0, 255, (28, 28), np.uint8),
     "float_picture": Box(0, 1, (28, 28), np.float32),
+    "loose_table": Box(-1e3, 1e3, (28, 28), np.float32),
     "stack": Box(0, 255, (2, 28, 28, 3), np.uint8),
     "sequence": Dict(items=Sequence(Discrete(2))),
     "text": Text(5),
