@@ -36,7 +36,7 @@ CASES = {
     "float_picture": (PPO, "AnySpace", {"observations": "float_picture", "actions": "free"}, {}),
     "mask": (MASKED, "Masked", OFFSET | {"actions": "multi_start", "how": "info"}, {}),
     "nested": (WHOLESEQ, "AnySpace", {"observations": "nested", "actions": "uneven_box"}, {}),
-    "image": (WHOLESEQ, "AnySpace", {"observations": "grey", "actions": "free"}, {}),
+    "image": (WHOLESEQ, "AnySpace", {"observations": "grey", "actions": "free"}, dict(learning_rate=1e-5)),
     "replay": (DQN, "Masked", OFFSET | {"actions": "multi_start", "how": "info"}, {}),
     "loose_table": (PPO, "AnySpace", {"observations": "loose_table", "actions": "free"}, {}),
     "frames": (PPO, "Counter", OFFSET | {"actions": "box"}, dict(frame_stack=2, prev_action=False)),
