@@ -11,7 +11,7 @@ import onnxruntime
 import pytest
 import torch
 
-from recurrent_rl.audit.lab import SCRIPTS, tiny
+from recurrent_rl.audit.lab import SCRIPTS, load, tiny
 from recurrent_rl.export import export
 
 PPO, MASKED, WHOLESEQ, DQN = SCRIPTS
@@ -62,6 +62,56 @@ def test_the_export_acts_as_the_checkpoint_does(name, env, kwargs, flags):
     assert len(set(map(tuple, actions))) > 1
     batch = session.run(None, {x.name: feed[x.name].repeat(3, 0) for x in session.get_inputs()})[0]
     np.testing.assert_allclose(batch, [action] * 3, atol=1e-3)
+
+
+def fork(base, method, body, **flags):
+    """Writes and trains a fork in which `body` replaces a method. It may call the original as `old`."""
+    source = Path(importlib.import_module(PPO).__file__).read_text().partition("if __name__ ==")[0]
+    Path("fork.py").write_text(f"{source}old = {base}.{method}\n{base}.{method} = {body}\n")
+    script = load(Path("fork.py").resolve())
+    script.train(script.Args(**tiny(script, run_dir="run", total_timesteps=20, **flags)))
+    return script
+
+
+SQUASHED = ("Spaces", "inputs", "lambda self, obs, *rest: old(self, np.tanh(obs), *rest)")
+
+
+@pytest.mark.parametrize(
+    ("change", "flags", "message"),
+    [
+        (SQUASHED, dict(lstm_layers=0), "another `Inputs.vector`"),
+        (("Spaces", "previous", "lambda *x: 2 * old(*x)"), {}, "another `Inputs.previous`"),
+        (("Spaces", "env_action", "lambda *x: old(*x).clip(0, 2)"), {}, "env_action` gives other actions"),
+        (("Policy", "__call__", "lambda *x: (old(*x) + 1) % 4"), {}, "actions are not the policy's"),
+        (
+            ("Policy", "reset", "lambda self: hasattr(self, 'state') or old(self)"),
+            dict(prev_action=False),
+            "next state",
+        ),
+    ],
+    ids=["observation", "previous action", "action", "policy", "memory kept"],
+)
+def test_a_fork_that_the_graph_would_not_match_is_refused(change, flags, message):
+    fork(*change, **flags)
+    Path("policy.onnx").write_text("an earlier export")
+    with pytest.raises(SystemExit, match=message):
+        export(Path("run/checkpoint.pt"), Path("policy.onnx"), Path("fork.py"))
+    assert Path("policy.onnx").read_text() == "an earlier export"
+
+
+def test_the_network_alone_works_with_a_forks_own_spaces():
+    policy = fork(*SQUASHED, env_kwargs={"actions": "box"}).load_agent("run/checkpoint.pt")
+    export(Path("run/checkpoint.pt"), Path("policy.onnx"), Path("fork.py"), network_only=True)
+    session, spaces = onnxruntime.InferenceSession("policy.onnx"), policy.agent.spaces
+    state, previous = policy.state.numpy() + 1, np.zeros((1, spaces.previous_size))
+    for t, obs in enumerate(np.random.default_rng(0).normal(0, 3, (5, 1, *spaces.parts[0].shape))):
+        inputs = spaces.inputs(obs, previous, torch.device("cpu"))
+        feed = dict(vector=inputs.vector.numpy(), previous=inputs.previous.numpy(), state=state)
+        action, state = session.run(None, feed | {"episode_start": np.array([t == 0])})
+        action = spaces.env_action(torch.tensor(action))
+        np.testing.assert_allclose(action[0], policy(obs[0]), atol=1e-5)
+        np.testing.assert_allclose(state, policy.state, atol=1e-5)
+        previous = spaces.previous(action, np.zeros(1))
 
 
 def test_a_checkpoint_cannot_make_the_export_import_anything():
