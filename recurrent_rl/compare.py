@@ -301,15 +301,17 @@ def _compare(
     statistic: _Statistic = "mean",
     label: tyro.conf.UseAppendAction[tuple[tuple[Path, str], ...]] = (),
 ) -> None:
-    """Args:
-    folders: run folders, or folders that hold them
-    key: the figure in summary.json to compare
-    format: of the table
-    plot: picture file to draw the curves into
-    tag: the logged figure to draw
-    x: what to draw it against
-    statistic: the mean with Student's interval, or the interquartile mean with a bootstrap interval
-    label: a folder, and your own label for the group whose runs it holds; give it once for each group
+    """Prints the table, and draws the plot if one is asked for.
+
+    Args:
+        folders: run folders, or folders that hold them
+        key: the figure in summary.json to compare
+        format: of the table
+        plot: picture file to draw the curves into
+        tag: the logged figure to draw
+        x: what to draw it against
+        statistic: the mean with Student's interval, or the interquartile mean with a bootstrap interval
+        label: a folder, and your own label for the group whose runs it holds; give it once for each group
     """
     groups = _rename(group(folders), label)
     name = {"mean": "Mean", "iqm": "IQM"}[statistic]
