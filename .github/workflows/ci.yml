@@ -10,9 +10,13 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 30
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
           cache: pip
+          cache-dependency-path: requirements*.txt
       - run: bash .ci/run
+        env:
+          # The runner has no GPU, and torch's default build brings gigabytes of CUDA libraries.
+          TORCH_INDEX: https://download.pytorch.org/whl/cpu
