@@ -29,7 +29,9 @@ class EpisodicLife(gym.Wrapper):
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.env.step(action)
         self.is_over = terminated or truncated
-        return obs, reward, terminated or self.game.ale.lives() < self.lives, truncated, info
+        lives_before = self.lives
+        self.lives = self.game.ale.lives()  # on every step, since a game can grant one
+        return obs, reward, terminated or self.lives < lives_before, truncated, info
 
 
 def preprocess(env: gym.Env) -> gym.Env:

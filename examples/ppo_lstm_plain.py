@@ -1,10 +1,10 @@
-"""Textbook recurrent PPO, as plainly as it can be written. Read this first, and ppo_lstm.py after it.
+"""Textbook recurrent PPO, as the tests' independent witness. To read or fork the learner, open short/ppo_lstm.py.
 
     python examples/ppo_lstm_plain.py
 
-It learns CartPole with the velocities hidden. It takes vector observations and discrete actions, loops over time in
-Python, and has no checkpoints, logs or checks. tests/test_plain.py shows that ppo_lstm.py, with its departures switched
-off, computes the same advantages, loss and gradient.
+It shares no code with the scripts, and loops over time in Python where they cut and pad sequences. tests/test_plain.py
+shows that ppo_lstm.py, with its departures switched off, computes the same advantages, loss and gradient. Run alone, it
+learns CartPole with the velocities hidden. It takes vector observations and discrete actions, and saves nothing.
 
 Shapes: T steps in a rollout, N envs, D entries in an observation, H LSTM units.
 

@@ -1,4 +1,4 @@
-"""The examples, and the plotting tool."""
+"""The examples."""
 
 import sys
 
@@ -6,28 +6,32 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import yaml
+from popgym.envs.minesweeper import HiddenSquare
 
 import ppo_lstm
 import ppo_lstm_masked
+from examples.atari import EpisodicLife
 from recurrent_rl.audit.lab import ROOT, scalars, tiny
 
+TURNED_UP = {  # by each game's own record
+    "MineSweeper": lambda game: np.flatnonzero(game.hidden_grid == HiddenSquare.VIEWED),
+    "Battleship": lambda game: np.flatnonzero(game.guesses),
+    "Concentration": lambda game: [*game.deck["face_up_idx"], *game.deck["in_play_idx"]],
+}
 
-@pytest.mark.parametrize(
-    ("game", "penalty"), [("MineSweeper", -0.5 / 12), ("Battleship", None), ("Concentration", -1 / 104)]
-)
-def test_game_masks_forbid_only_what_the_agent_has_turned_up(game, penalty):
-    env, rng = gym.make(f"examples.masked_games:Masked{game}-v0"), np.random.default_rng(0)
+
+@pytest.mark.parametrize("game", TURNED_UP)
+def test_game_masks_forbid_only_what_the_agent_has_turned_up(game):
+    env, rng, forbidden = gym.make(f"examples.masked_games:Masked{game}-v0"), np.random.default_rng(0), 0
     for seed in range(5):
         env.reset(seed=seed)
-        tried, ended, inner = set(), False, env.unwrapped
+        ended = False
         while not ended:
             mask = env.get_wrapper_attr("action_masks")()
-            shown = {*inner.deck["face_up_idx"], *inner.deck["in_play_idx"]} if game == "Concentration" else tried
-            assert set(np.flatnonzero(~mask)) == shown
-            action = rng.choice(np.flatnonzero(mask))
-            _, reward, terminated, truncated, _ = env.step(action)
-            assert reward != penalty
-            tried, ended = tried | {action}, terminated or truncated
+            assert set(np.flatnonzero(~mask)) == set(TURNED_UP[game](env.unwrapped))
+            forbidden += (~mask).sum()
+            ended = any(env.step(rng.choice(np.flatnonzero(mask)))[2:4])
+    assert forbidden
 
 
 def test_a_real_pettingzoo_env_trains():
@@ -63,6 +67,28 @@ def test_atari_learns_from_single_frames_and_logs_the_games_score(capsys):
     # Clipped rewards would sum to about 10 a game, and a life lasts under 250 steps on average.
     assert all(score % 5 == 0 and score >= 25 for score in scalars("run")["charts/episodic_return"].values())
     assert min(scalars("run")["charts/episodic_length"].values()) > 250 and summary["eval_returns"][0] % 5 == 0
+
+
+def test_losing_a_bonus_life_ends_an_episode():
+    class Game(gym.Env):
+        def __init__(self):
+            self.ale, self.left = self, [3, 3, 4, 4, 3, 3, 2]
+
+        def lives(self):
+            return self.left[0]
+
+        def get_action_meanings(self):
+            return ["NOOP"]
+
+        def step(self, action):
+            self.left.pop(0)
+            return 0, 0.0, False, False, {}
+
+    env = EpisodicLife(Game())
+    env.reset()
+    assert [env.step(0)[2] for _ in range(3)] == [False, False, True]
+    env.reset()
+    assert env.step(0)[2]
 
 
 def test_mujoco_shows_its_positions_alone():
