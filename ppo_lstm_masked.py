@@ -55,6 +55,7 @@ import math
 import multiprocessing
 import operator
 import os
+import pickle
 import random
 import re
 import signal
@@ -70,7 +71,7 @@ from dataclasses import KW_ONLY, InitVar, asdict, dataclass, field, fields, repl
 from datetime import timedelta
 from functools import cached_property, partial, reduce
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self, get_args, get_type_hints
+from typing import Annotated, Any, Literal, NamedTuple, Self, cast, get_args, get_type_hints
 
 import filelock
 import gymnasium as gym
@@ -161,7 +162,7 @@ class Args:
     replay_tolerance: Positive = 1e-3
     """stop if acted and replayed log-probabilities differ by more than this"""
 
-    exp_name: str = Path(__file__).stem
+    exp_name: str = Path(globals().get("__file__", ALGORITHM)).stem
     """name of the experiment, used in the run folder's name"""
     run_dir: str | None = None
     """folder for the results; by default runs/ENV__EXP__SEED__TIME"""
@@ -191,6 +192,8 @@ class Args:
     """keys of the env's info, each logged as info/KEY"""
     env_wrapper: list[str] = field(default_factory=list)
     """module:callable, for each wrapper to put around the env"""
+    eval_env_kwargs: Json = field(default_factory=dict)
+    """keyword arguments that evaluation adds to --env-kwargs, such as a held-out split"""
     frame_stack: Size = 1
     """observations that the agent sees at once"""
     prev_action: bool = True
@@ -668,14 +671,14 @@ class ImageEncoder(nn.Module):
         self.layers = nn.Sequential()
         while min(height, width) > 8:
             filters = 32 if self.layers else 16
-            self.layers.extend([nn.Conv2d(channels, filters, 4, stride=2, padding=1), nn.ReLU()])
+            self.layers.extend([nn.Conv2d(channels, filters, 4, stride=2, padding=1), nn.ReLU(inplace=True)])
             nn.init.orthogonal_(self.layers[-2].get_parameter("weight"), math.sqrt(2))
             channels, height, width = filters, height // 2, width // 2
         self.layers.extend([nn.Flatten(), linear(channels * height * width, outputs), nn.ReLU()])
 
     def forward(self, pixels: Tensor) -> Tensor:
         frames = pixels.unflatten(1, self.shape).movedim(2 + self.channel_axis, 2)  # [N, frames, channels, y, x]
-        return self.layers(frames.flatten(1, 2) / 255)
+        return self.layers(frames.flatten(1, 2).to(torch.float32, memory_format=torch.channels_last) / 255)
 
 
 class Normaliser(nn.Module):
@@ -805,25 +808,29 @@ class Runner:
 
     def step(self, action: Tensor, next_state: Tensor) -> tuple[np.ndarray, np.ndarray]:
         """Takes the action. Returns the reward, and whether the episode terminated."""
-        env_action, valid = self.spaces.env_action(action), self.valid
+        valid = self.valid
+        env_action = self.spaces.env_action(action)
         obs, reward, terminated, truncated, info = self._call(self.envs.step, env_action.copy())
-        reward, ended = np.where(valid, reward, 0.0), np.logical_or(terminated, truncated)
-        self.infos, self.terminated = _each_info(info, len(valid)), np.array(terminated, bool)
-        self.global_step += int(valid.sum())
+        reward = np.where(valid, reward, 0.0)
+        ended = np.logical_or(terminated, truncated)
+        self.terminated = np.array(terminated, bool)
+        self.infos = _each_info(info, len(valid))
+        self.global_step += int(np.count_nonzero(valid))
         self.check_finite("reward", reward)
         self._scores.add(self, reward, ended)
 
         # The one place where memory is wiped: after an idle step, so that the final observation still has it.
         self.state = _restart(self.agent, next_state, ~valid)
         previous = self.spaces.previous(env_action, reward) * valid[:, None]
-        self.valid, self.episode_start = ~ended, ~ended & ~valid
+        self.valid = ~ended
+        self.episode_start = self.valid & ~valid
         self.inputs = self.observe(obs, info, previous)
         return reward, self.terminated
 
     def observe(self, obs: Any, info: dict[str, Any], previous: np.ndarray) -> Inputs:
         mask = self.spaces.mask(find_masks(self.envs, obs, info), self.valid)
         inputs = self.spaces.inputs(obs, previous, mask, _CPU)
-        _check_observation(self.spaces, obs, inputs, ~self.terminated, self.global_step)
+        _check_observation(self.spaces, obs, inputs, self.terminated, self.global_step)
         return _move(inputs, self.state.device)
 
     def check_finite(self, source: str, x: np.ndarray) -> None:
@@ -857,10 +864,8 @@ class Spaces:
         """Masks [N, K, M] from the envs' flat ones, which list each factor's choices in turn, as in sb3-contrib."""
         if not self.masked:
             if rows is not None:
-                raise RunError(
-                    "got an action mask, but the agent was set up on an env that gave none when it was reset"
-                )
-            return np.tile(self.choices, (len(valid), 1, 1))
+                raise RunError("got an action mask, but the agent was set up on an env that gave none at its reset")
+            return self.choices[None].repeat(len(valid), axis=0)
         flat = np.ones((len(valid), self.action.sizes.sum()))
         for env in range(len(valid)):
             row = _flat_mask(None if rows is None else rows[env])
@@ -884,8 +889,10 @@ class Spaces:
         return _move(Inputs(*map(torch.from_numpy, [vector, pixels, previous.astype(np.float32), mask])), device)
 
     def env_action(self, action: Tensor) -> np.ndarray:
-        x = np.minimum(np.maximum(self.origin + self.unit * action.cpu().numpy(), self.low), self.high)
-        x = x if self.action.is_float else x.round()
+        x = self.origin + self.unit * action.cpu().numpy()
+        if self.action.kind == "real":
+            x = np.minimum(np.maximum(x, self.low), self.high)
+            x = x if self.action.is_float else x.round()
         return x.astype(self.action.dtype).reshape(len(x), *self.action.shape)
 
     def previous(self, env_action: np.ndarray, reward: np.ndarray) -> np.ndarray:
@@ -958,7 +965,7 @@ def find_masks(envs: VectorEnv, obs: Any, info: dict[str, Any]) -> Any:
     """One mask for each env, or None if the envs give none."""
     if hasattr(envs.unwrapped, "action_masks"):
         return envs.unwrapped.action_masks()
-    masks = [one.get("action_mask") for one in _each_info(info, envs.num_envs)]
+    masks = [one.get("action_mask") for one in _each_info(info, envs.num_envs)] if info else []
     if any(mask is not None for mask in masks):
         return masks
     return obs.get("action_mask") if isinstance(obs, dict) else None
@@ -1107,6 +1114,7 @@ def _run_training(run: Run) -> None:
 
 CHECKPOINT_FORMAT = 2
 _CPU = torch.device("cpu")
+_UNSAVED = "<unsaved> "
 
 
 class RunError(Exception):
@@ -1167,7 +1175,7 @@ def _limits(hint: Any) -> list[_Limit]:
 
 def check_args(args: Args) -> None:
     hints = get_type_hints(type(args), include_extras=True)
-    for name, value in asdict(args).items():
+    for name, value in _settings(args).items():
         for limit in _limits(hints[name]):
             if value is not None and not limit.holds(value):
                 raise RunError(f"{_flag(name)} must be {limit.wanted}, not {value}")
@@ -1195,8 +1203,23 @@ def _note_given(args: Any, values: tuple[Any, ...], named: dict[str, Any]) -> An
     return args
 
 
+def _settings(record: Any) -> dict[str, Any]:
+    """Unlike `asdict`, this copies nothing: an env's arguments may be large, or impossible to copy."""
+    return {f.name: getattr(record, f.name) for f in fields(record)}
+
+
 def plain(args: Args) -> dict[str, Any]:
-    return json.loads(json.dumps(asdict(args), default=lambda x: x.item() if isinstance(x, np.generic) else str(x)))
+    """The settings as JSON holds them. What it cannot hold is marked, and never passed to an env."""
+
+    def saved(x: Any) -> Any:
+        if isinstance(x, dict) and all(isinstance(key, str) for key in x):
+            return {key: saved(value) for key, value in x.items()}
+        if isinstance(x, list | tuple):
+            return [saved(value) for value in x]
+        x = x.item() if isinstance(x, np.generic) else x
+        return x if isinstance(x, str | int | float | Path | None) else f"{_UNSAVED}{x}"
+
+    return json.loads(json.dumps(saved(_settings(args)), default=str))
 
 
 def saved_args(checkpoint: dict[str, Any], evaluating: bool) -> Args:
@@ -1209,10 +1232,17 @@ def saved_args(checkpoint: dict[str, Any], evaluating: bool) -> Args:
     return Args(**kept)
 
 
-def _env_change(args: Args, saved: dict[str, Any]) -> str | None:
-    """The flag that makes this another env than the one in the saved settings, if there is one."""
-    now, then = plain(args), plain(Args()) | saved
-    return next((_flag(k) for k in ("env_id", "env_kwargs", "env_wrapper", "frame_stack") if now[k] != then[k]), None)
+# The settings that make an env, and those of any of the scripts that decide the weights' shapes or meaning.
+_ENV_SETTINGS = ["env_id", "env_kwargs", "env_wrapper", "frame_stack"]
+_BUILT_IN = ["lstm_size", "lstm_layers", "encoder_blocks", "layer_norm", "frame_stack", "prev_reward", "prev_action"]
+_BUILT_IN += ["noise_correlation", "norm_obs", "norm_reward", "reward_scale", "huber_delta", "value_gain"]
+
+
+def _changed(args: Args, saved: dict[str, Any], names: Sequence[str]) -> str:
+    """The saved values, as flags, of those of `names` that now have another. Unsaved ones are compared as printed."""
+    both = json.dumps([plain(args), plain(Args()) | _OLD_SETTINGS | saved])
+    now, then = json.loads(re.sub(rf"{_UNSAVED}| at 0x\w+", "", both))
+    return ", ".join(f"{_flag(name)} {then[name]}" for name in names if name in now and now[name] != then[name])
 
 
 def resolve_args(args: Args) -> tuple[Args, dict[str, Any] | None]:
@@ -1221,12 +1251,13 @@ def resolve_args(args: Args) -> tuple[Args, dict[str, Any] | None]:
     if int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) and not args.evaluate:
         args = _carry_on_after_restart(args)
     if path := args.resume or args.evaluate:
-        checkpoint, defaults = load_checkpoint(path), asdict(Args())
-        given = {k: v for k, v in asdict(args).items() if k in vars(args)["given"] or v != defaults[k]}
+        checkpoint = load_checkpoint(path)
+        given = {k: v for k, v in _settings(args).items() if k in vars(args)["given"] or v != getattr(Args(), k)}
         args = replace(saved_args(checkpoint, evaluating=not args.resume), **given)
         in_place = not args.run_dir or Path(args.run_dir).resolve() == Path(path).resolve().parent
-        if args.resume and in_place and (flag := _env_change(args, checkpoint["args"])):
-            raise RunError(f"{path} was trained with another {flag}: another env needs a new --run-dir")
+        old = _changed(args, checkpoint["args"], [*_ENV_SETTINGS, "eval_env_kwargs"])
+        if args.resume and in_place and old:
+            raise RunError(f"{path} was trained with {old}: another env needs a new --run-dir")
     check_args(args)
     return args, checkpoint
 
@@ -1258,7 +1289,7 @@ def say(message: str) -> None:
 def all_sum(x: Tensor) -> Tensor:
     """The sum of x over torchrun's processes. With one process, x itself."""
     if dist.is_initialized():
-        dist.all_reduce(x := x.clone())
+        dist.all_reduce(x := x.clone(memory_format=torch.contiguous_format))  # NCCL takes no other layout
     return x
 
 
@@ -1301,7 +1332,9 @@ def _choose_device(args: Args) -> torch.device:
     torch.set_num_threads(args.torch_threads)
     # With TF32, acting and learning would round differently.
     torch.set_float32_matmul_precision("highest")
-    torch.backends.cudnn.allow_tf32 = False
+    backends: Any = torch.backends
+    backends.cudnn.allow_tf32 = False
+    backends.fp32_precision = backends.cudnn.conv.fp32_precision = backends.cudnn.rnn.fp32_precision = "ieee"
     if not (args.cuda and torch.cuda.is_available()):
         return _CPU
     if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.cuda.device_count():
@@ -1311,38 +1344,29 @@ def _choose_device(args: Args) -> torch.device:
 
 
 def _join_processes(device: torch.device, cleanup: ExitStack) -> None:
-    # Linux only. If gloo's threads may pre-empt each other, each exchange on busy cores takes thrice as long.
-    with suppress(AttributeError, OSError):
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     wait = timedelta(minutes=30)  # the other processes wait while rank 0 evaluates
     store, own_rank, world_size = next(dist.rendezvous("env://", timeout=wait))
-    # torchrun's store outlives a restart, with the addresses of the dead processes in it.
-    store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    # torchrun's store outlives a restart, with the addresses of the dead processes in it, so each attempt needs a name.
+    attempt = restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+    if int(os.environ.get("GROUP_WORLD_SIZE", 1)) > 1:  # a machine counts only the restarts that it has caused
+        attempt = (store.add(f"arrivals of {world_size}", 1) - 1) // world_size
+    store = dist.PrefixStore(f"{attempt} of {world_size}", store)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, timeout=wait, world_size=world_size, rank=own_rank, store=store)
     # After an error, NCCL could wait for ever for the others. Exiting makes torchrun end them.
     cleanup.push(lambda error, *_: None if error and backend == "nccl" else dist.destroy_process_group())
+    os.environ["TORCHELASTIC_RESTART_COUNT"] = str(max(all_gather(max(attempt, restarts))))
 
 
-def _move(tensors: Any, device: torch.device) -> Any:
-    """Takes a list or named tuple of tensors to a device in a single transfer, which waits only on the way down."""
-
-    def leaves(x: Any) -> list[Tensor]:
-        return [x] if isinstance(x, Tensor) else [leaf for part in x or () for leaf in leaves(part)]
-
-    def rebuild(x: Any) -> Any:
-        if x is None or isinstance(x, Tensor):
-            return x if x is None else moved[id(x)]
-        return [*map(rebuild, x)] if isinstance(x, list) else type(x)(*map(rebuild, x))
-
-    if not tensors or leaves(tensors[0])[0].device == device:
-        return tensors
-    flat = sorted(leaves(tensors), key=lambda x: -x.element_size())  # the widest first, so that each stays aligned
-    packed = torch.cat([x.contiguous().view(-1).view(torch.uint8) for x in flat if x.numel()])
-    packed = (packed.pin_memory() if device.type == "cuda" else packed).to(device, non_blocking=device != _CPU)
-    pieces = packed.split([x.nbytes for x in flat])
-    moved = {id(x): piece.view(x.dtype).view(x.shape) for x, piece in zip(flat, pieces, strict=True)}
-    return rebuild(tensors)
+def _move(x: Any, device: torch.device, copy: bool = False) -> Any:
+    """A tensor on a device, or all those in a dict, list or named tuple. Only the way down waits."""
+    if isinstance(x, Tensor):
+        return x.to(device, non_blocking=device != _CPU, copy=copy) if copy or x.device != device else x
+    if isinstance(x, dict):
+        return {key: _move(part, device, copy) for key, part in x.items()}
+    if isinstance(x, list) or hasattr(x, "_make"):
+        return getattr(x, "_make", list)([_move(part, device, copy) for part in x])
+    return x
 
 
 def seed_everything(*keys: int) -> int:
@@ -1356,13 +1380,9 @@ def seed_everything(*keys: int) -> int:
 
 def get_random_state() -> dict[str, Any]:
     name, keys, *rest = np.random.get_state()
+    numpy = (name, np.asarray(keys).tolist(), *rest)
     cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
-    return {
-        "python": random.getstate(),
-        "numpy": (name, np.asarray(keys).tolist(), *rest),
-        "torch": torch.get_rng_state(),
-        "cuda": cuda,
-    }
+    return {"python": random.getstate(), "numpy": numpy, "torch": torch.get_rng_state(), "cuda": cuda}
 
 
 def set_random_state(state: dict[str, Any]) -> None:
@@ -1434,6 +1454,8 @@ def _import(module: str) -> Any:
 
 
 def find_env(env_id: str) -> gym.envs.registration.EnvSpec:
+    if not isinstance(env_id, str):
+        raise RunError("env_id takes a name: call gymnasium.register('Mine-v0', MyEnv), and pass env_id='Mine-v0'")
     module, _, name = NOVEL.get(env_id, (env_id,))[0].rpartition(":")
     if module:
         _import(module)
@@ -1459,7 +1481,7 @@ def explain_env_errors() -> Iterator[None]:
         raise RunError(str(error)) from None
     except (ImportError, TypeError, ValueError) as error:
         file, text = Path(traceback.extract_tb(error.__traceback__)[-1].filename), str(error)
-        if file != Path(__file__) and Path(gym.__file__).parent not in file.parents:
+        if file != Path(find_env.__code__.co_filename) and Path(gym.__file__).parent not in file.parents:
             raise
         if isinstance(error, ImportError):
             raise RunError(f"{error}: pip install {error.name}" if error.name else text) from None
@@ -1477,8 +1499,14 @@ class _RecordFirstEpisode(gym.wrappers.RecordVideo):
         return super().reset(**kwargs)
 
 
+def _check_saved(kwargs: dict[str, Any]) -> None:
+    if names := [name for name, value in kwargs.items() if _UNSAVED in repr(value)]:
+        raise RunError(f"a checkpoint cannot hold the env's argument {names[0]!r}: give it again, in env_kwargs")
+
+
 def _make_base_env(env_id: str, video_dir: Path | None, kwargs: dict[str, Any]) -> gym.Env:
     spec = find_env(env_id)
+    _check_saved(kwargs)
     if "id" in kwargs:  # `gym.make` has an argument of that name
         spec = replace(spec, kwargs=spec.kwargs | {"id": kwargs.pop("id")})
     if video_dir:  # only then, because some envs refuse the argument
@@ -1513,20 +1541,45 @@ def _stack_frames(env: gym.Env, frames: int) -> gym.Env:
 
 
 class _ForVectorEnv(gym.Wrapper):
-    """Makes a step safe to batch. The reward becomes a float, and `info`, in which any type may change, stays whole."""
+    """Makes a step safe to batch. The reward becomes a float, and `info`, in which any type may change, stays whole.
+
+    An ending that a score-keeping wrapper does not report may be a lost life or a time limit: the next reset tells.
+    So info["_game"] is None at that ending. If the reset begins a new game, it is then the ending's info and report.
+    """
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        while isinstance(env, gym.Wrapper) and type(env).__name__ not in ("RecordEpisodeStatistics", "Monitor"):
+            env = env.env
+        self.keeper: Any = env if isinstance(env, gym.Wrapper) else None
+        self.unreported: dict[str, Any] = {}
+        self.episodes_to_skip = 0
+
+    def game_so_far(self) -> dict[str, Any]:
+        if hasattr(self.keeper, "rewards"):  # Stable-Baselines3's Monitor
+            return {"r": sum(self.keeper.rewards), "l": len(self.keeper.rewards)}
+        return {"r": self.keeper.episode_returns, "l": self.keeper.episode_lengths}
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        for skipped in range(self.episodes_to_skip):  # inside the keeper, they are whole games
+            (self.keeper or self).env.reset(seed=None if skipped else kwargs["seed"])
         obs, info = self.env.reset(**kwargs)
+        if self.unreported and self.game_so_far()["l"] < self.unreported["episode"]["l"]:
+            info = info | {"_game": self.unreported}
+        self.episodes_to_skip, self.unreported = 0, {}
         return obs, {"each_info": [info]} if info else {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         reward: Any
         obs, reward, terminated, truncated, info = self.env.step(action)
-        if not isinstance(reward, float | int):
+        if not isinstance(reward, (float, int)):
             try:
                 reward = float((reward if isinstance(reward, Tensor) else np.asarray(reward)).item())
             except (TypeError, ValueError, RuntimeError):
                 raise RunError(f"the env's step must return a float as its reward, not {reward!r}") from None
+        if self.keeper and (terminated or truncated) and "episode" not in info:
+            self.unreported = info | {"episode": self.game_so_far()}
+            info = info | {"_game": None}
         return obs, reward, bool(terminated), bool(truncated), {"each_info": [info]} if info else {}
 
 
@@ -1543,13 +1596,29 @@ def _each_info(info: dict[str, Any], n: int) -> list[dict[str, Any]]:
     return infos
 
 
+@contextmanager
+def _sendable_errors() -> Iterator[None]:
+    """If a worker cannot pickle its error, as with any class of `__main__` under spawn, its parent waits for ever."""
+    try:
+        yield
+    except Exception as error:
+        try:
+            pickle.loads(pickle.dumps(error))
+        except Exception:
+            raise RuntimeError(f"{type(error).__name__}: {error}") from error
+        raise
+
+
 def make_in_worker(make: Callable[[], gym.Env], parent: int, seed: int, spec: Any = None) -> gym.Env:
-    if os.getpid() != parent:
-        seed_everything(seed)  # forked workers inherit one state of the global generators, and would all play alike
-        multiprocessing.current_process().daemon = False  # or the env could start no process of its own
-        if spec:  # a spawned worker has not run the parent's `gym.register`
-            gym.registry.setdefault(spec.id, spec)
-    return make()
+    if os.getpid() == parent:
+        return make()
+    seed_everything(seed)  # forked workers inherit one state of the global generators, and would all play alike
+    multiprocessing.current_process().daemon = False  # or the env could start no process of its own
+    if spec:  # a spawned worker has not run the parent's `gym.register`
+        gym.registry.setdefault(spec.id, spec)
+    env: Any = make()
+    env.reset, env.step = map(_sendable_errors(), [env.reset, env.step])
+    return env
 
 
 def _make_native_envs(args: Args) -> VectorEnv:
@@ -1557,16 +1626,12 @@ def _make_native_envs(args: Args) -> VectorEnv:
         raise RunError(f"{args.env_id} has no vector implementation of its own: use --vector-mode sync or async")
     if args.env_wrapper or args.frame_stack > 1:
         raise RunError("--vector-mode native cannot apply --env-wrapper or --frame-stack: use sync or async")
+    _check_saved(args.env_kwargs)
     with explain_env_errors():
         envs = gym.make_vec(spec, args.num_envs, "vector_entry_point", **args.env_kwargs)
     if envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP) != AutoresetMode.NEXT_STEP:
         raise RunError(f"{args.env_id} must reset on the next step, not {envs.metadata['autoreset_mode']}")
     return hide_velocities(envs, args.env_id)
-
-
-def _make_slot(args: Args, video_dir: Path | None, whole_info: bool) -> gym.Env:
-    env = make_agent_env(args, video_dir)
-    return _ForVectorEnv(env) if whole_info else env
 
 
 def make_envs(args: Args, video_dir: Path | None = None, whole_info: bool = False) -> VectorEnv:
@@ -1575,12 +1640,16 @@ def make_envs(args: Args, video_dir: Path | None = None, whole_info: bool = Fals
         return _make_native_envs(args)
     if (spec := find_env(args.env_id)).entry_point is None:
         raise RunError(f"{args.env_id} exists only as a vector env: use --vector-mode native")
-    makers = [partial(_make_slot, args, None if i else video_dir, whole_info) for i in range(args.num_envs)]
+
+    def make(video_dir: Path | None) -> gym.Env:
+        return _ForVectorEnv(make_agent_env(args, video_dir)) if whole_info else make_agent_env(args, video_dir)
+
+    makers = [partial(make, None if i else video_dir) for i in range(args.num_envs)]
     if args.vector_mode == "sync":
-        return gym.vector.SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.NEXT_STEP)
+        return gym.vector.SyncVectorEnv(makers, copy=False)  # resets on the next step, as the async one does
     makers = [partial(make_in_worker, make, os.getpid(), random.getrandbits(32), spec) for make in makers]
-    # Shared memory cannot hold every space.
-    return gym.vector.AsyncVectorEnv(makers, shared_memory=False, autoreset_mode=AutoresetMode.NEXT_STEP)
+    context = "spawn" if torch.cuda.is_available() else None  # with a GPU in sight, autograd fails in a forked process
+    return gym.vector.AsyncVectorEnv(makers, shared_memory=False, context=context)  # which cannot hold every space
 
 
 @contextmanager
@@ -1620,15 +1689,24 @@ def check_video(args: Args) -> None:
         env.render()
 
 
-def _check_second_set_of_envs(args: Args) -> None:
-    """An evaluation during training opens envs beside those that train, which some simulators do not allow."""
+@contextmanager
+def _evaluating(agent: Agent, args: Args) -> Iterator[Args]:
+    """Yields the settings of an evaluation's envs. Dropout is off, and training will go on as if nothing had run."""
     random_state = get_random_state()
-    try:
-        with open_envs(args, whole_info=True) as envs:
-            envs.reset(seed=0)
-    except Exception as error:
-        raise RunError(f"--eval-interval needs a second set of envs, and opening it failed: {error}") from None
+    training = [module for module in agent.modules() if module.training]
+    agent.eval()
+    yield replace(args, env_kwargs=args.env_kwargs | args.eval_env_kwargs)
+    for module in training:
+        module.training = True
     set_random_state(random_state)
+
+
+def _try_evaluation_envs(agent: Agent, args: Args, why: str) -> None:
+    try:
+        with _evaluating(agent, args) as args, open_envs(args, whole_info=True) as envs:
+            _check_shapes(agent.spaces.parts, envs.reset(seed=0)[0], envs.num_envs)
+    except Exception as error:
+        raise RunError(f"{why} needs a second set of envs, and opening it failed: {error}") from None
 
 
 # ---- Reading spaces ----
@@ -1700,15 +1778,17 @@ def describe(space: Any, path: list[str | int]) -> Part:
 
 
 def _describe_picture(space: Box, path: list[str | int]) -> Part | None:
-    """An image has two to four axes, two of them long. A table of that size, with bounds of its own, is none."""
-    shape, dtype, low, high = list(space.shape), str(space.dtype), float(space.low.min()), float(space.high.max())
+    """An image has two to four axes, two of them long. With two axes, and bounds of no brightness, it is a table."""
+    shape, dtype = list(space.shape), str(space.dtype)
+    low, high = float(space.low.min()), float(space.high.max())
     if not 2 <= len(shape) <= 4:
         return None
     is_large = sorted(shape[-3:])[-2] >= 28
     if dtype == "uint8" and high == 255:
         # Small grids of bytes, such as minigrid's, hold symbols: a CNN would take them for dark photographs.
         return Part("image" if is_large else "grid", path, shape, dtype, [], [])
-    if is_large and 0 < high - low < 1e30 and (space.low == low).all() and (space.high == high).all():
+    brightest = 65535 if len(shape) > 2 or dtype == "uint16" else 255  # looser bounds would scale all to a constant
+    if is_large and -1 <= low < high <= brightest and (space.low == low).all() and (space.high == high).all():
         return Part("image", path, shape, dtype, [low], [high])
     return Part("image", path, shape, dtype, [0.0], [1.0]) if is_large and len(shape) > 2 else None
 
@@ -1732,7 +1812,7 @@ def find_parts(space: gym.Space, path: list[str | int]) -> list[Part]:
 
 def _fit(part: Part, obs: Any, frames: int) -> Part:
     """The part as the agent gets it: stacked, and without an offset that would swallow it in float32."""
-    first = _leaf(part, obs)[0].ravel()
+    first = _leaf(part, obs).ravel()[: math.prod(part.shape)]  # of the first env, if there are several
     if part.kind == "real" and part.dtype in ("float64", "int64") and (is_far := np.abs(first) > 1e4).any():
         part = replace(part, origin=np.where(is_far, first, 0).tolist() * frames)
     if frames == 1:
@@ -1787,8 +1867,7 @@ def _try_one_env(args: Args) -> tuple[gym.Space, gym.Space, Any, str | None, boo
             mask, obs = _mask_source(env, obs, info), copy.deepcopy(obs)
             if not mask:  # with one, a random action might be illegal
                 env.step(copy.deepcopy(env.action_space).sample())
-        keeps_score = re.search("<(RecordEpisodeStatistics|Monitor)<", str(env))  # which lists its wrappers
-        return env.observation_space, env.action_space, obs, mask, bool(keeps_score)
+        return env.observation_space, env.action_space, obs, mask, env.keeper is not None
 
 
 def read_spaces(args: Args, checkpoint: dict[str, Any] | None = None) -> Spaces:
@@ -1798,11 +1877,12 @@ def read_spaces(args: Args, checkpoint: dict[str, Any] | None = None) -> Spaces:
         raise RunError(f"the action space {action_space} is not Box, Discrete, MultiDiscrete or MultiBinary")
     if not (parts := sorted(find_parts(observation_space, []), key=lambda part: not part.is_float)):
         raise RunError(f"the observation space {observation_space} holds no numbers")
-    _check_shapes(parts, obs := obs if args.vector_mode == "native" else _as_batch(obs, parts))
+    _check_shapes(parts, obs, args.num_envs if args.vector_mode == "native" else 1)
     parts = [*(_fit(part, obs, args.frame_stack) for part in parts), _describe_action(action_space)]
     if checkpoint and len(saved := checkpoint["spaces"]) == len(parts):
         parts = [_as_saved(part, Part(**then)) for part, then in zip(parts, saved, strict=True)]
-        reports_score |= checkpoint.get("reports_score", False) and not _env_change(args, checkpoint["args"])
+        if checkpoint.get("reports_score") and not _changed(args, checkpoint["args"], _ENV_SETTINGS):
+            reports_score = True
     spaces = _make_spaces(parts[:-1], parts[-1], args, masked=bool(mask))
     spaces.reports_score = reports_score
     if notice := _mask_notice(mask):
@@ -1814,7 +1894,7 @@ def _as_saved(part: Part, saved: Part) -> Part:
     """The saved reading of the same leaf, unless the env's bounds or categories have changed."""
     same_leaf = (part.path, part.shape, part.dtype) == (saved.path, saved.shape, saved.dtype)
     same_bounds = (part.kind, part.low, part.high) == (saved.kind, saved.low, saved.high)
-    return saved if same_leaf and (same_bounds or part.kind in ("image", "grid")) else part
+    return saved if same_leaf and (same_bounds or part.kind in ("image", "grid") or saved.kind == "image") else part
 
 
 def _announce(agent: Agent) -> None:
@@ -1830,23 +1910,13 @@ def _announce(agent: Agent) -> None:
     say(f"actions: {box if action.kind == 'real' else choices}; {parameters:,} parameters")
 
 
-def _as_batch(obs: Any, parts: Sequence[Part], depth: int = 0) -> Any:
-    """One observation as a batch of one. `parts` tells a Tuple space from a tuple of numbers."""
-    if isinstance(obs, dict):
-        return {
-            k: _as_batch(x, [p for p in parts if p.path[depth : depth + 1] == [k]], depth + 1) for k, x in obs.items()
-        }
-    if isinstance(obs, tuple | list) and any(len(part.path) > depth for part in parts):
-        return tuple(_as_batch(dict(enumerate(obs)), parts, depth).values())
-    return [obs]
-
-
-def _check_shapes(parts: list[Part], obs: Any) -> None:
-    """Axes of length 1 may come and go. Any other difference would scramble the entries."""
+def _check_shapes(parts: list[Part], obs: Any, n: int) -> None:
+    """Axes of length 1 may come and go, so one observation is a batch too. Any other change scrambles the entries."""
     for part in parts:
-        found = _leaf(part, obs).shape[1:]
-        if [size for size in found if size != 1] != [size for size in part.shape if size != 1]:
-            raise RunError(f"{_name(part.path)} must have shape {tuple(part.shape)}, not {found}")
+        found = _leaf(part, obs)
+        if found.squeeze().shape != tuple(size for size in [n, *part.shape] if size != 1):
+            shape = found.shape[1:] if n > 1 else found.shape
+            raise RunError(f"{_name(part.path)} must have shape {tuple(part.shape)}, not {shape}")
 
 
 def _flatten_observation(parts: list[Part], obs: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
@@ -1859,35 +1929,35 @@ def _flatten_observation(parts: list[Part], obs: Any, n: int) -> tuple[np.ndarra
 
 
 def _check_finite(source: str, x: np.ndarray, step: int | None) -> None:
-    if not np.isfinite(x).all():
+    if np.count_nonzero(np.isfinite(x)) < x.size:  # a third of the cost of `all`
         where = "" if step is None else f" from env {np.argwhere(~np.isfinite(x))[0, 0]} at step {step}"
         raise RunError(f"NaN or infinity in the {source}{where}")
 
 
-def _check_observation(spaces: Spaces, obs: Any, inputs: Inputs, is_read: np.ndarray, step: int | None) -> None:
+def _check_observation(spaces: Spaces, obs: Any, inputs: Inputs, terminated: np.ndarray, step: int | None) -> None:
     """A value outside a discrete space would become a row of zeros. A terminal observation is never read."""
     _check_finite("observation", inputs.vector.numpy(), step)
     if inputs.pixels.is_floating_point():
         _check_finite("observation", inputs.pixels.numpy(), step)
-    for part in (part for part in spaces.parts if part.kind == "category"):
-        x = _leaf(part, obs).reshape(len(is_read), -1)
-        if (outside := ((x < part.low) | (x > part.high) | (x % 1 != 0)) & is_read[:, None]).any():
+    for part in [part for part in spaces.parts if part.kind == "category"]:
+        x = _leaf(part, obs).reshape(len(terminated), -1)
+        if (outside := ((x < part.low) | (x > part.high) | (x % 1 != 0)) & ~terminated[:, None]).any():
             env, i = np.argwhere(outside)[0]
-            entry, start = _name(part.path) + f"[{i}]" * bool(part.shape), f", start={part.low[i]}" * bool(part.low[i])
+            entry = f"{_name(part.path)}[{i}]" if part.shape else _name(part.path)
+            start = f", start={part.low[i]}" if part.low[i] else ""
             raise RunError(f"{entry} of env {env} is {x[env, i]}, outside its space Discrete({part.sizes[i]}{start})")
 
 
 def _encode_images(cnns: nn.ModuleList, pixels: Tensor, valid: Tensor | None) -> list[Tensor]:
-    """A code for each image. A CPU skips the padding; on a GPU, finding it would mean a wait."""
+    """A code for each image. Padding is skipped."""
     if not cnns:
         return []
-    keep = valid if pixels.device == _CPU else None
-    rows = pixels.flatten(0, -2) if keep is None else pixels[keep]
+    rows = pixels.flatten(0, -2) if valid is None else pixels[valid]
     images = rows.split([math.prod(vars(cnn)["shape"]) for cnn in cnns], dim=1)
     codes = [cnn(image) for cnn, image in zip(cnns, images, strict=True)]
-    if keep is None:
+    if valid is None:
         return [code.view(*pixels.shape[:-1], -1) for code in codes]
-    return [code.new_zeros(*keep.shape, code.shape[1]).index_put((keep,), code) for code in codes]
+    return [code.new_zeros(*valid.shape, code.shape[1]).index_put((valid,), code) for code in codes]
 
 
 def _linear_layers(module: nn.Module) -> list[nn.Linear]:
@@ -1913,12 +1983,9 @@ class _NoMemory(nn.Module):
 
 
 def _restart(agent: Agent, state: Tensor, envs: np.ndarray) -> Tensor:
-    """`state`, with the initial one in place of those of `envs`. Row by row, because a mask would be a transfer."""
-    if envs.any():
-        state, initial = state.clone(), agent.initial_state(1)[0]
-        for env in np.flatnonzero(envs).tolist():
-            state[env] = initial
-    return state
+    """`state`, with the initial one in place of those of `envs`."""
+    rows = envs.nonzero()[0]
+    return state.index_put((torch.from_numpy(rows),), agent.initial_state(1)) if len(rows) else state
 
 
 # ---- Scores and evaluation ----
@@ -1928,7 +1995,7 @@ class _Episode(NamedTuple):
     env: int
     score: float
     success: float | None = None
-    reported: bool = False  # in info["episode"]
+    is_game: bool = True  # and certainly not just a life
     cut: bool = False
 
 
@@ -1941,7 +2008,7 @@ class _Scores:
         self.values: dict[str, list[float]] = defaultdict(list)  # by tag
 
     def add(self, runner: Runner, reward: np.ndarray, ended: np.ndarray) -> None:
-        valid, self.latest = runner.valid, []
+        valid = runner.valid
         runner.returns += reward
         runner.lengths += valid
         for key in self.keys:
@@ -1950,92 +2017,130 @@ class _Scores:
                 self.values[f"info/{key}"] += [float(np.asarray(value, float).mean()) for value in reported]
             except (TypeError, ValueError) as error:
                 raise RunError(f"--log-info {key} needs numbers: {error}") from None
-        for env in np.flatnonzero(valid & ended):
-            self.finish(runner, int(env))
+        self.latest = []
+        for env in (valid == ended).nonzero()[0].tolist():  # an episode has just ended, or just begun
+            ending = runner.infos[env].get("_game", runner.infos[env] if valid[env] else None)
+            if ending is not None:
+                self.finish(runner, env, ending)
 
-    def finish(self, runner: Runner, env: int) -> None:
-        info = runner.infos[env]
-        reported = isinstance(info.get("episode"), dict) and "r" in info["episode"]
-        if reported and not self.spaces.reports_score:
+    def finish(self, runner: Runner, env: int, info: dict[str, Any]) -> None:
+        report = info["episode"] if isinstance(info.get("episode"), dict) and "r" in info["episode"] else {}
+        if report and not self.spaces.reports_score:
             self.spaces.reports_score = True
             runner.episodes.clear()  # those were lives, not games
-        if reported or not self.spaces.reports_score:
-            own = {"r": runner.returns[env], "l": runner.lengths[env]} | (info["episode"] if reported else {})
-            score, length = (float(np.asarray(own[key]).item()) for key in "rl")
+        is_game = bool(report) or not runner.terminated[env]  # a time limit ends more than a life
+        if is_game or not self.spaces.reports_score:
+            totals = {"r": runner.returns[env], "l": runner.lengths[env]} | report
+            score, length = (float(np.asarray(totals[key]).item()) for key in "rl")
             success = None if info.get("is_success") is None else float(np.mean(info["is_success"]))
             self.values["charts/success_rate"] += [] if success is None else [success]
-            self.latest.append(_Episode(env, score, success, reported))
+            self.latest.append(_Episode(env, score, success, is_game))
             runner.episodes.append((score, length))
             runner.returns[env] = runner.lengths[env] = 0
 
-
-def _play_round(runner: Runner, owed: np.ndarray, max_steps: int, memory: bool, explore: bool) -> list[_Episode]:
-    """Plays the episodes that each env owes. An env stops early if it has gone `max_steps` without ending one."""
-    agent, episodes, waited = runner.agent, [], np.zeros(len(owed))
-    while owed.any():
-        inputs, state = runner.inputs, runner.state
-        if not memory:
-            inputs, state = inputs._replace(previous=torch.zeros_like(inputs.previous)), agent.initial_state(len(owed))
-        runner.step(*agent.act(inputs, state, explore))
-        waited = np.where(runner.lengths > 0, runner.lengths, waited + ~runner.valid)  # in the episode, or for one
-        for episode in runner._scores.latest:
-            waited[episode.env] = 0
-            if owed[episode.env]:
-                episodes.append(episode)
-                owed[episode.env] -= 1
-        for env in np.flatnonzero((owed > 0) & (waited >= max_steps)):
-            owed[env] = 0
-            if runner.lengths[env]:
-                episodes.append(_Episode(int(env), float(runner.returns[env]), cut=True))
-    return episodes
+    def take(self, runner: Runner) -> dict[str, list[float]]:
+        """What all processes have counted since the last call, by tag."""
+        self.values["charts/episodic_return"] = [score for score, _ in runner.episodes]
+        self.values["charts/episodic_length"] = [length for _, length in runner.episodes]
+        of_ranks = all_gather(self.values)
+        runner.episodes, self.values = [], defaultdict(list)
+        tags = sorted({tag for of_rank in of_ranks for tag in of_rank})
+        return {tag: [x for of_rank in of_ranks for x in of_rank[tag]] for tag in tags}
 
 
-def _play(
-    agent: Agent, args: Args, key: int, memory: bool = True, explore: bool = False, video_dir: Path | None = None
-) -> list[_Episode]:
-    """--eval-episodes episodes, on envs of their own. `key` picks the seeds: 2 for the final ones, 3 for best.pt."""
-    random_state, seed = get_random_state(), seed_everything(args.seed, key)
-    episodes: list[_Episode] = []
-    slots = np.arange(args.num_envs)
-    while missing := args.eval_episodes - len(episodes):
-        # Each env owes a fixed share of the episodes: taking the first to finish would favour short ones.
-        owed = np.bincount(np.resize(slots, missing), minlength=args.num_envs)
-        with open_envs(args, video_dir, whole_info=True) as envs:
-            played = _play_round(Runner(envs, agent, seed), owed, args.eval_max_steps, memory, explore)
-        if not played:
-            raise RunError("no evaluation episode began within --eval-max-steps")
-        episodes = [e for e in episodes + played if e.cut or e.reported == agent.spaces.reports_score]
-        # What is still missing falls to the slots that have an agent, on new envs.
-        slots, seed, video_dir = np.unique([episode.env for episode in played]), seed + args.num_envs, None
-    set_random_state(random_state)
-    return episodes
+class _Evaluation:
+    """Plays --eval-episodes episodes on envs of their own, and notes what would make their score mislead."""
+
+    def __init__(self, agent: Agent, memory: bool = True, explore: bool = False) -> None:
+        self.agent, self.memory, self.explore = agent, memory, explore
+        self.episodes: list[_Episode] = []
+        self.traces: dict[int, list[int]] = defaultdict(list)  # a hash of each episode of each env
+        self.clipped, self.steps = np.zeros(agent.spaces.vector_size), 0
+
+    def play(self, args: Args, key: int = 2, video_dir: Path | None = None) -> np.ndarray:
+        """The scores. `key` picks the seeds: 2 for the final ones, 3 for best.pt."""
+        slots = np.arange(args.num_envs)
+        with _evaluating(self.agent, args) as args:
+            seed = seed_everything(args.seed, key)
+            while len(self.episodes) < args.eval_episodes:
+                # Each env has a fixed share of the episodes: taking the first to finish would favour short ones.
+                share = np.bincount(np.resize(slots, args.eval_episodes), minlength=args.num_envs)
+                owed = share - np.bincount([episode.env for episode in self.episodes], minlength=args.num_envs)
+                with open_envs(args, video_dir, whole_info=True) as envs:
+                    if args.vector_mode != "native":  # an env may go through a list, so each skips to its own share
+                        cast(Any, envs).set_attr("episodes_to_skip", np.where(owed, share.cumsum() - owed, 0).tolist())
+                    played = list(self.play_round(Runner(envs, self.agent, seed), owed, args.eval_max_steps))
+                if not played:
+                    raise RunError("no evaluation episode began within --eval-max-steps")
+                # What is still missing falls to the slots that have an agent, on new envs.
+                slots = np.unique([episode.env for episode in self.episodes + played])
+                self.episodes = [e for e in self.episodes + played if e.is_game or not self.agent.spaces.reports_score]
+                seed, video_dir = seed + args.num_envs, None
+        return np.array([episode.score for episode in self.episodes])
+
+    def play_round(self, runner: Runner, owed: np.ndarray, max_steps: int) -> Iterator[_Episode]:
+        """The episodes that each env owes. An env stops early if it has gone `max_steps` without ending one."""
+        waited = np.zeros(len(owed))
+        while owed.any():
+            self.step(runner)
+            waited = np.where(runner.lengths > 0, runner.lengths, waited + ~runner.valid)  # in the episode, or for one
+            for episode in runner._scores.latest:
+                waited[episode.env] = 0
+                if owed[episode.env]:
+                    owed[episode.env] -= 1
+                    yield episode
+            for env in np.flatnonzero((owed > 0) & (waited >= max_steps)):
+                owed[env] = 0
+                if runner.lengths[env]:
+                    yield _Episode(int(env), float(runner.returns[env]), cut=True)
+
+    def step(self, runner: Runner) -> None:
+        inputs, state, valid, episode_start = runner.inputs, runner.state, runner.valid, runner.episode_start
+        if not self.memory:
+            inputs = inputs._replace(previous=torch.zeros_like(inputs.previous))
+            state = self.agent.initial_state(len(state))
+        reward, _ = runner.step(*self.agent.act(inputs, state, self.explore))
+        self.steps += valid.sum()
+        self.clipped += (self.agent.encoder.normaliser(inputs.vector).abs() >= 10).cpu().numpy()[valid].sum(0)
+        vector, pixels = inputs.vector.cpu().numpy(), inputs.pixels.cpu().numpy()
+        for env in np.flatnonzero(valid).tolist():
+            before = 0 if episode_start[env] else self.traces[env].pop()
+            self.traces[env].append(hash((before, reward[env], vector[env].tobytes(), pixels[env].tobytes())))
+
+    def warn(self) -> None:
+        of_envs = list(self.traces.values())
+        compared = [traces[0] for traces in of_envs] if len(of_envs) > 1 else of_envs[0]
+        if len(compared) > 1 and len(set(compared)) == 1:
+            say("warning: the evaluation repeats its episodes: the env ignores its seed, or has nothing random")
+        if self.agent.args.norm_obs and (share := self.clipped.max(initial=0) / self.steps) > 0.05:
+            parts = [part for part in self.agent.spaces.parts if part.kind != "image"]
+            names = [f"{_name(p.path)}[{i}]" for p in parts for i in np.arange(len(p.sizes)).repeat(p.sizes)]
+            say(f"warning: {names[self.clipped.argmax()]} is clipped on {share:.0%} of steps, unlike in training")
 
 
 def evaluate(agent: Agent, args: Args, memory: bool = True, video_dir: Path | None = None) -> np.ndarray:
     """Returns of greedy episodes, on envs and seeds of their own. Without memory, every step is like a first one."""
-    return np.array([episode.score for episode in _play(agent, args, 2, memory, video_dir=video_dir)])
+    return _Evaluation(agent, memory).play(args, video_dir=video_dir)
+
+
+_SCORES = [f"eval_return_{name}" for name in ("mean", "std", "no_memory", "sampled")]
+_SCORES += ["eval_returns", "eval_episodes_cut"]
 
 
 def _final_scores(agent: Agent, args: Args, video_dir: Path | None) -> dict[str, Any]:
-    greedy = _play(agent, args, 2, video_dir=video_dir)
-    returns, cut = [episode.score for episode in greedy], sum(episode.cut for episode in greedy)
-    mean, std, wiped = float(np.mean(returns)), float(np.std(returns)), float(evaluate(agent, args, False).mean())
-    sampled = float(np.mean([episode.score for episode in _play(agent, args, 2, explore=True)]))
-    if cut:
+    if not args.eval_episodes or rank() > 0:
+        return dict.fromkeys(_SCORES)
+    returns = (greedy := _Evaluation(agent)).play(args, video_dir=video_dir)
+    wiped = evaluate(agent, args, memory=False).mean()
+    sampled = _Evaluation(agent, explore=True).play(args).mean()
+    greedy.warn()
+    if cut := sum(episode.cut for episode in greedy.episodes):
         say(f"{cut} of {len(returns)} episodes were cut at --eval-max-steps")
-    say(
-        f"greedy return {mean:.4g} +/- {std:.3g} over {len(returns)} episodes; "
-        f"{sampled:.4g} with sampled actions; {wiped:.4g} with memory wiped"
-    )
-    scores = {
-        "eval_return_mean": mean,
-        "eval_return_std": std,
-        "eval_return_no_memory": wiped,
-        "eval_return_sampled": sampled,
-        "eval_returns": returns,
-        "eval_episodes_cut": cut,
-    }
-    if successes := [episode.success for episode in greedy if episode.success is not None]:
+    line = f"greedy return {returns.mean():.4g} +/- {returns.std():.3g} over {len(returns)} episodes"
+    say(f"{line}; {sampled:.4g} with sampled actions; {wiped:.4g} with memory wiped")
+    figures = [x.tolist() for x in (returns.mean(), returns.std(), wiped, sampled, returns)]
+    scores = dict(zip(_SCORES, [*figures, cut], strict=True))
+    if successes := [episode.success for episode in greedy.episodes if episode.success is not None]:
         scores["eval_success_rate"] = sum(successes) / (len(successes) + cut)
     return scores
 
@@ -2052,12 +2157,6 @@ def _to_bytes(checkpoint: dict[str, Any]) -> bytes:
     return buffer.getvalue()
 
 
-def _cloned(x: Any) -> Any:
-    if isinstance(x, dict):
-        return {key: _cloned(part) for key, part in x.items()}
-    return x.clone() if torch.is_tensor(x) else x
-
-
 def _snapshot(agent: Agent, optimizer: torch.optim.Optimizer, args: Args, progress: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint's contents: only tensors and plain values, so that it loads with weights_only=True."""
     spaces = agent.spaces
@@ -2065,65 +2164,49 @@ def _snapshot(agent: Agent, optimizer: torch.optim.Optimizer, args: Args, progre
         "format_version": CHECKPOINT_FORMAT,
         "algorithm": ALGORITHM,
         "args": plain(args),
-        "spaces": [{f.name: getattr(part, f.name) for f in fields(part)} for part in [*spaces.parts, spaces.action]],
+        "spaces": [_settings(part) for part in [*spaces.parts, spaces.action]],
         "masked": spaces.masked,
         "processes": dist.get_world_size() if dist.is_initialized() else 1,
         "reports_score": spaces.reports_score,
-        "agent": _cloned(agent.state_dict()),  # with the normalisers
-        "optimizer": _cloned(optimizer.state_dict()),
+        "agent": _move(agent.state_dict(), _CPU, copy=True),  # where a fatal CUDA error cannot reach it
+        "optimizer": _move(optimizer.state_dict(), _CPU, copy=True),
         "random_state": get_random_state(),
         **progress,
     }
 
 
 @contextmanager
-def _handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    """Handles Ctrl-C, SIGTERM and a closed terminal, but not one that is ignored, as SIGHUP is under nohup."""
-    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    numbers = [n for n in numbers if n != getattr(signal, "SIGHUP", None) or signal.getsignal(n) != signal.SIG_IGN]
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    old = {number: signal.signal(number, handler) for number in numbers if in_main_thread}
-    try:
-        yield
-    finally:
-        for number, previous in old.items():
-            signal.signal(number, previous)
-
-
-@contextmanager
-def exit_on_signals() -> Iterator[list[int]]:
-    """Turns the first signal into SystemExit, so that `finally` blocks run. Later ones must not cut those short.
+def exit_on_signals(after_block: bool = False) -> Iterator[list[int]]:
+    """Turns the first Ctrl-C, SIGTERM or hang-up into SystemExit, or with `after_block` holds it back until then.
 
     Yields the signals caught so far, because a bare `except` or a `__del__` can swallow the exception.
     """
     caught: list[int] = []
 
-    def stop(number: int, _: Any) -> None:
+    def handle(number: int, _: Any) -> None:
         caught.append(number)
-        if len(caught) == 1:
+        if len(caught) == 1 and not after_block:  # a later one must not cut `finally` blocks short
             sys.exit(128 + number)
 
-    with _handling_signals(stop):
-        yield caught
-
-
-@contextmanager
-def _holding_signals() -> Iterator[None]:
-    """A signal takes effect only after the block."""
-    held: list[int] = []
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    old = {number: signal.signal(number, handle) for number in numbers if in_main_thread}
     try:
-        with _handling_signals(lambda number, _: held.append(number)):
-            yield
+        yield caught
     finally:
-        if held:
-            signal.raise_signal(held[0])
+        for number, previous in old.items():
+            signal.signal(number, previous)
+        if caught and after_block:
+            signal.raise_signal(caught[0])
 
 
 @contextmanager
 def open_atomically(path: Path) -> Iterator[io.BufferedWriter]:
     """The new file replaces the old one only when it is whole."""
     partial_path = path.with_name(path.name + ".partial")
-    with _holding_signals():
+    with exit_on_signals(after_block=True):
         try:
             with open(partial_path, "wb") as file:
                 yield file
@@ -2156,21 +2239,10 @@ def load_checkpoint(path: str | Path) -> dict[str, Any]:
     return checkpoint
 
 
-# The settings, of any of the scripts, that decide the weights' shapes or what their inputs and outputs mean.
-_BUILT_IN = ["lstm_size", "lstm_layers", "encoder_blocks", "layer_norm", "frame_stack", "prev_reward", "prev_action"]
-_BUILT_IN += ["noise_correlation", "norm_obs", "norm_reward", "reward_scale", "huber_delta", "value_gain"]
-
-
-def _changed_settings(args: Args, checkpoint: dict[str, Any], names: list[str]) -> str:
-    """The checkpoint's values of those of `names` that now have another, as flags."""
-    now, then = plain(args), plain(saved_args(checkpoint, evaluating=False))
-    return ", ".join(f"{_flag(name)} {then[name]}" for name in names if now.get(name) != then.get(name))
-
-
 def load_weights(agent: Agent, checkpoint: dict[str, Any]) -> None:
     # Older files lack the statistics of changes, and DQN's those of returns. Only learning reads them.
     weights = {name: x for name, x in agent.state_dict().items() if "_normaliser." in name} | checkpoint["agent"]
-    changed = _changed_settings(agent.args, checkpoint, _BUILT_IN)
+    changed = _changed(agent.args, checkpoint["args"], _BUILT_IN)
     try:
         agent.load_state_dict(weights)
     except RuntimeError as error:
@@ -2184,7 +2256,7 @@ def _load_optimizer(optimizer: torch.optim.Optimizer, checkpoint: dict[str, Any]
     now, then = optimizer.state_dict(), checkpoint["optimizer"]
     if [group["params"] for group in now["param_groups"]] != [group["params"] for group in then["param_groups"]]:
         say("the optimiser starts afresh, because other parameters are trained than in the checkpoint")
-    elif changed := _changed_settings(args, checkpoint, ["whiten"]):
+    elif changed := _changed(args, checkpoint["args"], ["whiten"]):
         say(f"the optimiser starts afresh, because the checkpoint's has {changed}")
     else:
         optimizer.load_state_dict(then)
@@ -2204,7 +2276,7 @@ class Policy:
 
     def __call__(self, obs: Any, reward: float | None = None, action_mask: Any = None) -> Any:
         """The greedy action. An agent trained with --prev-reward also needs the reward that came with `obs`."""
-        obs, masks = _as_batch(obs, self.agent.spaces.parts), None if action_mask is None else [action_mask]
+        masks = None if action_mask is None else [action_mask]
         self.action, self.state = self._step(obs, self.state, self.action, np.zeros(1, bool), reward, masks)
         return self.action[0].copy()
 
@@ -2219,10 +2291,11 @@ class Policy:
         observation: Any = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
         """Stable-Baselines3's call, where `obs` is named `observation`: one or a batch in, actions and a state out."""
-        obs, parts = observation if obs is None else obs, self.agent.spaces.parts
-        if not (is_batch := _leaf(parts[0], obs).ndim > len(parts[0].shape)):
-            obs, action_masks = _as_batch(obs, parts), None if action_masks is None else [action_masks]
-        n = len(_leaf(parts[0], obs))
+        obs = observation if obs is None else obs
+        part = self.agent.spaces.parts[0]
+        is_batch = _leaf(part, obs).ndim > len(part.shape)
+        n = len(_leaf(part, obs)) if is_batch else 1
+        action_masks = action_masks if is_batch or action_masks is None else [action_masks]
         starts = np.zeros(n, bool) if episode_start is None else np.ravel(episode_start).astype(bool)
         if state is None and episode_start is not None and not starts.all():
             # sb3-contrib's masked `evaluate_policy` drops the state, and would score an agent without its memory.
@@ -2244,9 +2317,9 @@ class Policy:
             if spaces.prev_reward and reward is None:
                 raise RunError("this agent was trained with --prev-reward: pass the reward, as in policy(obs, reward)")
             previous = spaces.previous(action, np.resize(0.0 if reward is None else reward, n)) * ~starts[:, None]
-        _check_shapes(spaces.parts, obs)
+        _check_shapes(spaces.parts, obs, n)
         inputs = _policy_inputs(spaces, obs, previous, masks)
-        _check_observation(spaces, obs, inputs, np.ones(n, bool), step=None)
+        _check_observation(spaces, obs, inputs, terminated=np.zeros(n, bool), step=None)
         action, state = self.agent.act(_move(inputs, state.device), _restart(self.agent, state, starts), explore)
         return spaces.env_action(action), state
 
@@ -2259,7 +2332,7 @@ def load_agent(path: str | Path) -> Policy:
     with torch.random.fork_rng(devices=[]):
         agent = Agent(_make_spaces(parts, action, args, checkpoint.get("masked", False)), args)
     load_weights(agent, checkpoint)
-    return Policy(agent)
+    return Policy(agent.eval())
 
 
 # ---- A run ----
@@ -2286,9 +2359,13 @@ def claim_run_dir(args: Args, cleanup: ExitStack | None = None) -> Path:
         raise RunError(f"{path} is in use by another process: wait for it, or choose another --run-dir") from None
     except OSError as error:
         raise RunError(f"cannot make the run folder: {error}") from None
-    if not (args.resume and (path / "checkpoint.pt").resolve() == Path(args.resume).resolve()) and _has_results(path):
+    if not _resumes_in(path, args) and _has_results(path):
         raise RunError(f"{path} already holds a run's results: choose another --run-dir, or --resume its checkpoint.pt")
     return path
+
+
+def _resumes_in(folder: Path, args: Args) -> bool:
+    return bool(args.resume) and (folder / "checkpoint.pt").resolve() == Path(str(args.resume)).resolve()
 
 
 def _has_results(folder: Path) -> bool:
@@ -2300,12 +2377,22 @@ def _has_results(folder: Path) -> bool:
 
 
 def _build_agent(args: Args, checkpoint: dict[str, Any] | None) -> Agent:
+    """The agent, once it is clear that the run can go through."""
     spaces = read_spaces(args, checkpoint)
+    inputs = spaces.vector_size + (8 * args.lstm_layers + 2 * args.encoder_blocks + 4) * args.lstm_size
+    check_memory(32 * inputs * args.lstm_size, "--lstm-size")  # each weight has a gradient, two moments and copies
     seed_everything(args.seed)
     agent = Agent(spaces, args)
     if checkpoint:
         load_weights(agent, checkpoint)
     agent.load_state_dict(all_gather(agent.state_dict())[0])  # machines may round differently
+    if not args.evaluate:
+        check_buffer(agent, args)
+    if args.capture_video:
+        check_video(args)
+    if args.eval_env_kwargs:
+        _try_evaluation_envs(agent, args, "--eval-env-kwargs")
+        say(f"evaluation overrides the env's arguments with {args.eval_env_kwargs}")
     return agent
 
 
@@ -2318,17 +2405,22 @@ def start_wandb(args: Args, run_dir: Path) -> Any:
         raise RunError(f"--track failed: {error} (run `wandb login`, or set WANDB_MODE=offline)") from None
 
 
-class _Curves:
-    """TensorBoard's event file. A failed write ends its writer, so the next point begins a new file."""
+class _Log:
+    """TensorBoard's curves, and a bar on a terminal or else a line for each fifth of the run."""
 
     def __init__(self, folder: Path, step: int) -> None:
-        self.folder, self.failed = folder, False
-        self.writer = SummaryWriter(folder, purge_step=step + 1)
+        self.folder, self.step = folder, step
+        self.tags: set[str] = set()
+        self.recent_returns = deque[float](maxlen=100)
+        self.failed = False
+
+    @cached_property
+    def writer(self) -> SummaryWriter:
+        return SummaryWriter(self.folder, purge_step=self.step + 1)
 
     def add(self, metrics: dict[str, float], step: int) -> None:
+        self.tags.update(metrics)
         try:
-            if self.failed:
-                self.writer = SummaryWriter(self.folder)
             for tag, value in metrics.items():
                 self.writer.add_scalar(tag, value, step)
             self.failed = False
@@ -2336,28 +2428,20 @@ class _Curves:
             if not self.failed:
                 say(f"warning: the curves cannot be written for now: {error}")
             self.failed = True
+            vars(self).pop("writer", None)  # the error has ended it, so the next point begins a new file
 
-    def close(self) -> None:
-        with suppress(OSError):
-            self.writer.close()
-
-
-class _Progress:
-    """A bar on a terminal, and elsewhere a line for each fifth of the run."""
-
-    def __init__(self, total: int, step: int) -> None:
-        self.total, self.step, self.recent_returns = total, step, deque[float](maxlen=100)
-        hidden = rank() > 0 or not sys.stderr.isatty()
-        self.bar = tqdm(total=total, initial=step, unit="step", unit_scale=True, disable=hidden)
-
-    def show(self, step: int, returns: list[float], sps: float) -> None:
+    def show(self, bar: Any, step: int, returns: list[float], sps: float) -> None:
         self.recent_returns.extend(returns)
         recent = f"return {np.mean(self.recent_returns):.4g}" if self.recent_returns else "no episode has ended"
-        self.bar.set_postfix_str(recent, refresh=False)
-        self.bar.update(min(step, self.total) - self.step)
-        if self.bar.disable and times_due(max(self.total // 5, 1), self.step, step):
+        bar.set_postfix_str(recent, refresh=False)
+        bar.update(min(step, bar.total) - self.step)
+        if bar.disable and times_due(max(bar.total // 5, 1), self.step, step):
             say(f"step {step:,}: {recent}, {sps:,.0f} steps/s")
         self.step = step
+
+    def close(self) -> None:
+        with suppress(KeyError, OSError):
+            vars(self)["writer"].close()
 
 
 def times_due(period: int, before: int, after: int) -> int:
@@ -2365,50 +2449,35 @@ def times_due(period: int, before: int, after: int) -> int:
     return after // period - before // period if period else 0
 
 
-def _take_tallies(runner: Runner, before: int) -> tuple[int, list[float], dict[str, float]]:
-    """Over all processes and since step `before`: the steps, the episodes' returns and the means to log."""
-    values = runner._scores.values
-    values["charts/episodic_return"] = [score for score, _ in runner.episodes]
-    values["charts/episodic_length"] = [length for _, length in runner.episodes]
-    steps, of_ranks = zip(*all_gather((runner.global_step - before, values)), strict=True)
-    runner.episodes, runner._scores.values, merged = [], defaultdict(list), defaultdict[str, list[float]](list)
-    for tag, numbers in (item for of_rank in of_ranks for item in of_rank.items()):
-        merged[tag] += numbers
-    return sum(steps), merged["charts/episodic_return"], {tag: float(np.mean(x)) for tag, x in merged.items() if x}
-
-
 class Run:
-    """What `learn` needs of its surroundings, and the order in which they are set up. Only rank 0 writes."""
+    """Keeps a run's clock: counts its steps, and says when to save, evaluate and log. Only rank 0 writes."""
 
     def __init__(self, args: Args, cleanup: ExitStack) -> None:
-        args, checkpoint = resolve_args(args)
-        self.args, self.checkpoint, self.device = args, checkpoint, _choose_device(args)
+        self.args, self.checkpoint = resolve_args(args)
+        self.device = _choose_device(self.args)
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            _join_processes(self.device, cleanup)
+            self.args, self.checkpoint = resolve_args(args)  # only now does every machine know of a restart
+        args, checkpoint = self.args, self.checkpoint
         self.global_step: int = checkpoint["global_step"] if checkpoint else 0
         self.train_seconds: float = checkpoint["train_seconds"] if checkpoint else 0.0
         self.save_too: Callable[[], None] = lambda: None  # for what goes beside each checkpoint
-        self.wandb: Any = None
-        self._logged: set[str] = set()
-        if "TORCHELASTIC_RUN_ID" in os.environ:
-            _join_processes(self.device, cleanup)
         self.agent = _build_agent(args, checkpoint).to(self.device)
-        if not args.evaluate:
-            check_buffer(self.agent, args)
-        if args.capture_video:
-            check_video(args)
         self.dir: Path = all_gather(claim_run_dir(args, cleanup) if rank() == 0 else None)[0]
         if args.resume and load_checkpoint(args.resume)["global_step"] != self.global_step:
             raise RunError(f"another process saved {args.resume} while this one was starting: run it again")
-        if args.track and rank() == 0:
-            self.wandb = start_wandb(args, self.dir)
-            cleanup.push(lambda error, *_: self.wandb.finish(exit_code=int(error is not None)))
-        if rank() == 0:
-            self._curves = cleanup.enter_context(closing(_Curves(self.dir, self.global_step)))
+        self._was_over = _resumes_in(self.dir, args) and self.global_step >= args.total_timesteps
+        self._log = cleanup.enter_context(closing(_Log(self.dir, self.global_step)))
+        self.recent_returns = self._log.recent_returns
+        self.wandb = start_wandb(args, self.dir) if args.track and rank() == 0 and not self._was_over else None
+        if wandb := self.wandb:
+            cleanup.push(lambda error, *_: wandb.finish(exit_code=int(error is not None)))
         _announce(self.agent)
         say(f"{args.env_id} on {self.device}; results in {self.dir}")
 
     @property
     def writer(self) -> SummaryWriter:
-        return self._curves.writer
+        return self._log.writer
 
     @property
     def good_state(self) -> bytes:
@@ -2421,8 +2490,10 @@ class Run:
     @contextmanager
     def training(self) -> Iterator[Runner]:
         """Starts the optimiser and the envs. However training ends, the last good state is saved."""
-        args, trained = self.args, [p for p in self.agent.parameters() if p.requires_grad]
-        self.optimizer = _make_optimizer(trained, args)
+        args = self.args
+        self.optimizer = _make_optimizer([p for p in self.agent.parameters() if p.requires_grad], args)
+        rates = [group["lr"] for group in self.optimizer.param_groups]
+        self._own_rates = {i: rate for i, rate in enumerate(rates) if rate != args.learning_rate}
         seed = seed_everything(args.seed, 1, rank(), self.global_step)
         if self.checkpoint:
             _load_optimizer(self.optimizer, self.checkpoint, args)
@@ -2430,11 +2501,11 @@ class Run:
                 set_random_state(self.checkpoint["random_state"])
             note = "episodes restart" if self.global_step < args.total_timesteps else "raise --total-timesteps to go on"
             say(f"resuming at step {self.global_step:,} of {args.total_timesteps:,}; {note}")
-        self._progress = _Progress(args.total_timesteps, self.global_step)
-        self.bar, self.recent_returns = self._progress.bar, self._progress.recent_returns
+        hidden = rank() > 0 or not sys.stderr.isatty()
+        self.bar = tqdm(total=args.total_timesteps, initial=self.global_step, unit_scale=True, disable=hidden)
         with exit_on_signals() as self._signals, open_envs(args, whole_info=True) as envs, self.bar:
-            if args.eval_interval and args.eval_episodes:
-                _check_second_set_of_envs(args)
+            if args.eval_interval and args.eval_episodes:  # some simulators allow only one set
+                _try_evaluation_envs(self.agent, args, "--eval-interval")
             self.keep_state()
             self.save()
             self.clock = time.perf_counter()
@@ -2443,14 +2514,15 @@ class Run:
             finally:
                 self.bar.close()
                 self.save()
-                say(f"saved {self.dir / 'checkpoint.pt'} at step {self.good_step:,}")
-        for key in (key for key in args.log_info if self._logged and f"info/{key}" not in self._logged):
-            say(f"warning: --log-info {key}: no step's info had that key")
+                say(f"{'kept' if self._was_over else 'saved'} {self.dir / 'checkpoint.pt'} at step {self.good_step:,}")
+        for key in args.log_info:
+            if self._log.tags and f"info/{key}" not in self._log.tags:
+                say(f"warning: --log-info {key}: no step's info had that key")
 
     def set_learning_rate(self) -> float:
         left = 1 - self.global_step / self.args.total_timesteps if self.args.anneal_lr else 1
-        for group in self.optimizer.param_groups:
-            group["lr"] = float(self.args.learning_rate * left)
+        for i, group in enumerate(self.optimizer.param_groups):
+            group["lr"] = float(self._own_rates.get(i, self.args.learning_rate) * left)
         return self.args.learning_rate * left
 
     def keep_state(self) -> None:
@@ -2459,97 +2531,99 @@ class Run:
         self._good = _snapshot(self.agent, self.optimizer, self.args, progress)
 
     def save(self) -> None:
-        with _holding_signals(), _explain_failed_save(self.dir):
+        if self._was_over:  # nothing was learned, so other settings must not replace those that trained the weights
+            return
+        with exit_on_signals(after_block=True), _explain_failed_save(self.dir):
             if rank() == 0:
                 with open_atomically(self.dir / "checkpoint.pt") as file:
                     file.write(self.good_state)
             self.save_too()
 
     def log(self, metrics: dict[str, float]) -> None:
-        self._logged.update(metrics)
-        self._curves.add(metrics, self.global_step)
+        self._log.add(metrics, self.global_step)
         if self.wandb:
             self.wandb.log(metrics | {"global_step": self.global_step}, step=self.global_step)
 
     def end_iteration(self, runner: Runner, metrics: dict[str, float]) -> None:
         """Counts the new steps, logs, and saves or evaluates if either is due."""
         args, before = self.args, self.global_step
-        steps, returns, means = _take_tallies(runner, before)
-        runner.global_step = self.global_step = before + steps
+        runner.global_step = self.global_step = before + sum(all_gather(runner.global_step - before))
+        counted = runner._scores.take(runner)
         if broken := [tag for tag, value in metrics.items() if not math.isfinite(value)]:
             raise RunError(f"NaN or infinity in the loss ({broken[0]}) at step {self.global_step}")
         if not torch.cat([p.flatten() for p in self.agent.parameters()]).isfinite().all():  # no loss has seen them yet
             raise RunError(f"NaN or infinity in the weights at step {self.global_step}")
         self.train_seconds += time.perf_counter() - self.clock
         self.clock = time.perf_counter()
+        self._was_over = False
         self.keep_state()
         if self._signals:
             sys.exit(128 + self._signals[0])
         if times_due(args.checkpoint_interval, before, self.global_step):
-            with _warn_only():
+            with _explain_failed_save(self.dir, is_fatal=False):
                 self.save()
         if rank() > 0:
             return
-        metrics = metrics | means | {"charts/SPS": self.global_step / self.train_seconds}
-        is_due, is_last = (
-            times_due(args.eval_interval, before, self.global_step),
-            self.global_step >= args.total_timesteps,
-        )
-        if args.eval_interval and args.eval_episodes and (is_due or is_last):
-            started, score = time.perf_counter(), _keep_if_best(self)
+        metrics = metrics | {tag: float(np.mean(values)) for tag, values in counted.items() if values}
+        metrics["charts/SPS"] = self.global_step / self.train_seconds
+        is_due = times_due(args.eval_interval, before, self.global_step)
+        if args.eval_interval and args.eval_episodes and (is_due or self.global_step >= args.total_timesteps):
+            started = time.perf_counter()
+            score = _keep_if_best(self)
             metrics |= {"eval/return_mean": score} if is_due else {}
             self.clock += time.perf_counter() - started
-        with _holding_signals():  # the writer and the bar take locks, which an exit at the wrong moment leaves taken
+        with exit_on_signals(after_block=True):  # an exit at the wrong moment would leave the writer's lock taken
             self.log(metrics)
-            self._progress.show(self.global_step, returns, metrics["charts/SPS"])
+            self._log.show(self.bar, self.global_step, counted["charts/episodic_return"], metrics["charts/SPS"])
 
     def summarise(self) -> dict[str, Any]:
-        """Evaluates, and writes summary.json."""
-        packages = {name: importlib.metadata.version(name) for name in ("torch", "gymnasium", "numpy")}
-        scores = ["return_mean", "return_std", "return_no_memory", "return_sampled", "returns", "episodes_cut"]
-        summary = {
-            "args": plain(self.args),
-            "versions": {"python": sys.version.split()[0], **packages},
-            "global_step": self.global_step,
-            "train_seconds": self.train_seconds,
-            "sps": self.global_step / self.train_seconds if self.train_seconds else 0.0,
-            **{f"eval_{name}": None for name in scores},
-        }
-        if rank() > 0:
-            return summary
-        if self.args.eval_episodes:
-            video_dir = self.dir / "videos" / f"step-{self.global_step}" if self.args.capture_video else None
-            summary |= (final := _final_scores(self.agent, self.args, video_dir))
-            self.log({"eval/return_mean": final["eval_return_mean"]})
-            for video in video_dir.glob("*.mp4") if video_dir and self.wandb else []:
-                self.wandb.log({"video": sys.modules["wandb"].Video(str(video), format="mp4")}, step=self.global_step)
-        if self.wandb:
-            self.wandb.summary.update({key: value for key, value in summary.items() if key != "args"})
-        with _explain_failed_save(self.dir), open_atomically(self.dir / "summary.json") as file:
-            file.write(json.dumps(summary, indent=2).encode())
+        return _summarise(self)
+
+
+def _summarise(run: Run) -> dict[str, Any]:
+    """Evaluates, and writes summary.json, unless the run was over and has one for this step."""
+    path = run.dir / "summary.json"
+    is_kept = run._was_over and path.exists() and json.loads(path.read_bytes())["global_step"] == run.global_step
+    video_dir = run.dir / "videos" / f"step-{run.global_step}" if run.args.capture_video and not is_kept else None
+    packages = {name: importlib.metadata.version(name) for name in ("torch", "gymnasium", "numpy")}
+    summary: dict[str, Any] = {
+        "args": plain(run.args),
+        "versions": {"python": sys.version.split()[0], **packages},
+        "global_step": run.global_step,
+        "train_seconds": run.train_seconds,
+        "sps": run.global_step / run.train_seconds if run.train_seconds else 0.0,
+        **_final_scores(run.agent, run.args, video_dir),
+    }
+    if is_kept or rank() > 0:
         return summary
+    if run.args.eval_episodes:
+        run.log({"eval/return_mean": summary["eval_return_mean"]})
+    if run.wandb:
+        for video in video_dir.glob("*.mp4") if video_dir else []:
+            run.wandb.log({"video": sys.modules["wandb"].Video(str(video), format="mp4")}, step=run.global_step)
+        run.wandb.summary.update({key: value for key, value in summary.items() if key != "args"})
+    trained_with = {"args": run.checkpoint["args"]} if run.checkpoint and run._was_over else {}
+    with _explain_failed_save(run.dir), open_atomically(path) as file:
+        file.write(json.dumps(summary | trained_with, indent=2).encode())
+    return summary
 
 
 @contextmanager
-def _explain_failed_save(folder: Path) -> Iterator[None]:
+def _explain_failed_save(folder: Path, is_fatal: bool = True) -> Iterator[None]:
     try:
         yield
-    except (OSError, RuntimeError) as error:  # torch.save turns the first into the second
-        raise RunError(f"cannot save in {folder}, whose older files are kept: {error.__context__ or error}") from None
-
-
-@contextmanager
-def _warn_only() -> Iterator[None]:
-    try:
-        yield
-    except RunError as error:
-        say(f"warning: {error}. Training goes on, and the next save tries again")
+    except (OSError, RuntimeError, RunError) as error:  # torch.save turns the first into the second
+        message = f"cannot save in {folder}, whose older files are kept: {error.__context__ or error}"
+        if is_fatal:
+            raise RunError(message) from None
+        say(f"warning: {message}. Training goes on, and the next save tries again")
 
 
 def _keep_if_best(run: Run) -> float:
     """Evaluates on other seeds than the final evaluation's, and writes best.pt if the score is the best so far."""
-    score, path = float(np.mean([episode.score for episode in _play(run.agent, run.args, 3)])), run.dir / "best.pt"
-    with _warn_only(), _explain_failed_save(run.dir):
+    score = float(_Evaluation(run.agent).play(run.args, key=3).mean())
+    path = run.dir / "best.pt"
+    with _explain_failed_save(run.dir, is_fatal=False):
         if not path.exists() or score >= load_checkpoint(path).get("eval_return", -math.inf):
             with open_atomically(path) as file:
                 file.write(_to_bytes(run._good | {"eval_return": score}))
@@ -2586,5 +2660,5 @@ def main() -> None:
         sys.exit(130)
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and "__file__" in globals():  # pasted into a notebook, it waits for a call to `train`
     main()

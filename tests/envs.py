@@ -196,6 +196,44 @@ class AwkwardMask(Masked):
         return tuple(np.split(self.mask, [2]))
 
 
+class Arcade(gym.Env):
+    """Goes through a list of games. Each pays its number at every step, and has lives of the lengths given."""
+
+    GAMES = ((1,), (2, 4), (3, 1, 4), (2, 1), (9,), (2, 3))
+    observation_space, action_space, game = Box(0, 9, (1,)), Discrete(2), -1
+
+    def __init__(self, reports=False):
+        self.reports = reports
+
+    def reset(self, *, seed=None, options=None):
+        self.game, self.t = (self.game + 1) % len(self.GAMES), 0
+        return np.float32([self.game]), {}
+
+    def step(self, action):
+        self.t, deaths = self.t + 1, np.cumsum(self.GAMES[self.game])
+        info, is_over = {"died": self.t in deaths}, bool(self.t == deaths[-1])
+        if self.reports and is_over:
+            info["episode"] = {"r": (self.game + 1.0) * self.t, "l": self.t}
+        return np.float32([self.game]), self.game + 1.0, is_over, False, info
+
+
+class LifeEndsEpisode(gym.Wrapper):
+    is_over = True
+
+    def reset(self, **kwargs):
+        return self.env.reset(**kwargs) if self.is_over else (self.obs, {})
+
+    def step(self, action):
+        self.obs, reward, terminated, truncated, info = self.env.step(action)
+        self.is_over = terminated or truncated
+        return self.obs, reward, terminated or info["died"], truncated, info
+
+
+class IgnoresSeed(Counter):
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=0)
+
+
 def double_rewards(env):
     return gym.wrappers.TransformReward(env, lambda reward: 2 * reward)
 
@@ -221,4 +259,7 @@ parallel_env = Shifts
 for env in (Counter, AnySpace, Paid, Ranked, Masked, Match, Scaled, Outside, Lives, Pushes, Gamble, AwkwardMask):
     gym.register(f"{env.__name__}-v0", env, disable_env_checker=True)
 gym.register("Limited-v0", Match, max_episode_steps=99, disable_env_checker=True)
+gym.register("IgnoresSeed-v0", IgnoresSeed, disable_env_checker=True)
+gym.register("KeptInsideLimit-v0", lambda: gym.wrappers.RecordEpisodeStatistics(Arcade()), max_episode_steps=5)
+gym.register("ReportsInsideLimit-v0", Arcade, max_episode_steps=5, kwargs={"reports": True})
 gym.register("NeedsExtra-v0", needs_extra)

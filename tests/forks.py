@@ -240,8 +240,8 @@ FAULTS = {
     "a learning rate that never falls": (
         [PPO, DQN],
         "rate_follows",
-        "args.learning_rate * left)",
-        "args.learning_rate)",
+        "args.learning_rate) * left)",
+        "args.learning_rate))",
     ),
     "the critic's lambda is the policy's": (
         [PPO],

@@ -1,81 +1,91 @@
-"""The GPU path. Transfers are counted without a GPU, on torch's meta device; the other tests need a real one."""
-
-from collections import Counter
+"""The GPU path, on a pretend device. The tests marked `needs_gpu` take a real one."""
 
 import pytest
 import torch
+from forks import write_fork
 from helpers import command, python
-from torch.utils._python_dispatch import TorchDispatchMode
+from pretend_cuda import DeviceError, pretend_cuda
 
-from recurrent_rl.audit.lab import Lab, scalars, tiny
+from recurrent_rl.audit.lab import Lab, checkpoint, flags_of, load, only, same_weights, scalars, spy, tiny
 
-aten, needs_gpu = torch.ops.aten, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-class Traffic(TorchDispatchMode):
-    """Counts what would be a transfer up, or a wait for the device. Data that comes down is all zeros."""
-
-    def __init__(self):
-        super().__init__()
-        self.counts = Counter()
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        first, kwargs = args[0] if args else None, kwargs or {}
-        if op.overloadpacket in (aten.to, aten.item):  # in inference mode, these arrive before they are broken down
-            with self:
-                return op.decompose(*args, **kwargs)
-        on_device = torch.is_tensor(first) and first.is_meta
-        if op is aten._to_copy.default and "device" in kwargs and (kwargs["device"].type == "meta") != on_device:
-            self.counts["down" if on_device else "up"] += 1
-            if on_device:
-                return torch.zeros(first.shape, dtype=first.dtype)
-        if on_device and op is aten._local_scalar_dense.default:
-            self.counts["down"] += 1
-            return 0
-        if on_device and op is aten.index.Tensor and any(i is not None and i.dtype == torch.bool for i in args[1]):
-            self.counts["down"] += 1  # the size of the result depends on the data
-            return first.flatten(0, args[1][0].ndim - 1)
-        return op(*args, **kwargs)
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def lab_on(device, script):
-    lab = Lab(script, env="AnySpace", env_kwargs={"observations": "nested"}, dqn=dict(priority_alpha=0.6))
+    lab = Lab(script, env="Paid", env_kwargs={"lengths": [-1]})
     lab.agent.to(device)
     lab.runner = script.Runner(lab.runner.envs, lab.agent, 0)
     return lab
 
 
-def traffic(work, *args):
-    with Traffic() as mode:
-        work(*args)
-    return mode.counts
+def whiten(script, value):
+    return {"whiten": value} if "whiten" in flags_of(script) else {}
 
 
-def test_an_env_step_makes_one_transfer_each_way(script):
-    few, many = (traffic(lab_on("meta", script).collect, steps) for steps in (2, 14))
-    assert many - few == {"up": 12, "down": 12}
+@pytest.mark.parametrize("nccl", [False, True], ids=["alone", "nccl"])
+def test_a_pretend_gpu_trains_resumes_and_evaluates(script, train, nccl):
+    flags = dict(env="AnySpace", env_kwargs={"observations": "nested", "actions": "multi"})
+    if nccl:
+        masks = hasattr(script, "find_masks")
+        flags = dict(env="Masked" if masks else "Paid", env_kwargs={"actions": "multi" if masks else "uneven_box"})
+    with pretend_cuda(nccl) as gpu:
+        short = dict(total_timesteps=48, eval_episodes=2, eval_interval=40)
+        folder, _ = train(**flags, **short, **whiten(script, nccl), cuda=True)
+        path = str(folder / "checkpoint.pt")
+        resumed = script.train(script.Args(resume=path, total_timesteps=72))
+        assert script.train(script.Args(evaluate=path))["eval_returns"] == resumed["eval_returns"]
+    assert gpu.counts["up"] > 72 and bool(gpu.counts["collectives"]) == nccl and resumed["global_step"] >= 72
+    assert script.train(script.Args(evaluate=path, cuda=False))["eval_returns"] == resumed["eval_returns"]
 
 
-def test_a_minibatch_waits_for_nothing_in_ppo_and_once_in_dqn(script, monkeypatch):
-    lab = Lab(script, env="AnySpace", env_kwargs={"observations": "nested"})
-    rollout, meta = lab.collect(), torch.device("meta")
-    batch = None if lab.replay else script.make_batch(rollout, lab.args)
-    optimizer = torch.optim.SGD(lab.agent.to(meta).parameters())
-    if lab.replay:
-        assert traffic(script.update, lab.agent, optimizer, lab.replay, 1.0, lab.args) == {"up": 1, "down": 1}
-        return
-    minibatches, counts = script.make_minibatches(batch.valid, lab.args), []
-    monkeypatch.setattr(script._UpdateLog, "metrics", lambda log: {})
-    for repeats in (1, 3):
-        monkeypatch.setattr(script, "make_minibatches", lambda *_, n=repeats: minibatches * n)
-        counts.append(traffic(script.update, lab.agent, optimizer, script._move(batch, meta), lab.args))
-    assert counts[0] == counts[1] and counts[0]["up"] == lab.args.update_epochs
+def test_a_pretend_gpu_learns_what_the_cpu_does_and_keeps_its_last_state_there(script, train, monkeypatch):
+    flags, kept = dict(env="Paid", total_timesteps=48, **whiten(script, False)), spy(monkeypatch, script, "_snapshot")
+    with pretend_cuda() as gpu:
+        folder, _ = train(**flags, cuda=True)
+        (agent, *_), state = kept[-1]
+        assert all(map(gpu.holds, agent.parameters()))
+        assert not any(map(gpu.holds, [*state["agent"].values(), *state["optimizer"]["state"][0].values()]))
+    assert same_weights(checkpoint(folder), checkpoint(train(**flags)[0]))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("x.clone(memory_format=torch.contiguous_format)", "x.clone()", "NCCL"),
+        ("action.cpu().numpy()", "action.numpy()", "to numpy"),
+        ("return _move(inputs, self.state.device)", "return inputs", "same device"),
+    ],
+)
+def test_the_pretend_gpu_catches_a_planted_fault(tmp_path, old, new, message):
+    fork = load(write_fork("ppo_lstm", [old, new], tmp_path / "fork.py"))
+    with pretend_cuda(nccl=True), pytest.raises(DeviceError, match=message):
+        fork.train(fork.Args(**tiny(fork, cuda=True, whiten=True)))
+
+
+@only("ppo")
+def test_an_env_step_waits_for_the_device_once(script):
+    waits = []
+    for steps in (2, 14):
+        with pretend_cuda() as gpu:
+            lab_on("cuda", script).collect(steps)
+        waits.append(gpu.counts["waits"])
+    assert waits[1] - waits[0] == 12
+
+
+def test_workers_are_spawned_where_torch_sees_a_gpu(script, monkeypatch):
+    monkeypatch.setattr(script.gym.vector, "AsyncVectorEnv", lambda makers, context, **_: context)
+    args = script.Args(vector_mode="async", cuda=False)
+    with pretend_cuda():
+        assert script.make_envs(args) == "spawn"
+    assert torch.cuda.is_available() or script.make_envs(args) is None
 
 
 def test_tf32_is_switched_off_even_if_it_was_on(script, train):
     torch.set_float32_matmul_precision("high")
     torch.backends.cudnn.allow_tf32 = True
+    torch.backends.fp32_precision = "tf32"
     train(total_timesteps=9)
+    assert torch.backends.cudnn.conv.fp32_precision == torch.backends.cudnn.rnn.fp32_precision == "ieee"
     assert not torch.backends.cuda.matmul.allow_tf32 and not torch.backends.cudnn.allow_tf32
 
 
@@ -95,14 +105,15 @@ def test_cuda_trains_resumes_and_opens_on_the_cpu(script, train, observations):
 
 @needs_gpu
 def test_cuda_learns_what_the_cpu_learns(script, train):
-    cpu, gpu = (
-        scalars(train(env="Masked" if hasattr(script, "find_masks") else "Paid", cuda=x)[0]) for x in (False, True)
-    )
+    # With plain Adam, because the axes that whitening finds are arbitrary.
+    flags = dict(env="Masked" if hasattr(script, "find_masks") else "Paid", **whiten(script, False))
+    cpu, gpu = (scalars(train(**flags, cuda=x)[0]) for x in (False, True))
     for tag in [tag for tag in cpu if tag.startswith("losses/")]:
         assert gpu[tag] == pytest.approx(cpu[tag], rel=0.02, abs=1e-3), tag
 
 
 @needs_gpu
+@only("ppo")
 def test_a_real_gpu_is_waited_for_once_an_env_step(script):
     waits = []
     for steps in (2, 14):

@@ -63,6 +63,18 @@ def test_torchrun_restarts_from_the_checkpoint(folder):
     assert saved_step(path.parent) >= 600 and checkpoint(path.parent)["args"]["resume"] == str(path)
 
 
+def test_two_machines_restart_together_when_one_loses_its_worker():
+    flags, port = tiny(ppo_lstm, env="Ranked", total_timesteps=2000, checkpoint_interval=40, run_dir="run"), free_port()
+    options = ["--nnodes=2", "--max-restarts=3", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"]
+    with ExitStack() as stack:
+        nodes = [stack.enter_context(torchrun(ppo_lstm, flags, port, *options, "--local-addr=127.0.0.1")) for _ in "ab"]
+        wait_for(lambda: saved_step("run") > 0, nodes[0])
+        os.kill(int(Path("pid1").read_text()), signal.SIGKILL)
+        assert [node.wait(150) for node in nodes] == [0, 0]
+    assert_ranks_agree()
+    assert checkpoint("run")["args"]["resume"] and saved_step("run") >= 2000
+
+
 def test_two_nodes_train_one_policy(script):
     ppo = dict(num_minibatches=8, target_kl=1e-4, update_epochs=4)  # more minibatches than rank 0 has sequences
     flags, port = tiny(script, env="Ranked", total_timesteps=300, run_dir="run", eval_episodes=1, ppo=ppo), free_port()

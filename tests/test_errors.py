@@ -103,3 +103,8 @@ def test_a_bug_in_the_users_env_keeps_its_traceback(script, monkeypatch):
     with pytest.raises(ZeroDivisionError) as error:
         script.main()
     assert error.traceback[-1].path.name == "envs.py" and saved_step("run") > 0
+
+
+def test_an_env_in_place_of_its_id_is_told_to_register(script):
+    with pytest.raises(script.RunError, match=r"gymnasium\.register"):
+        script.train(script.Args(env_id=script.gym.make("CartPole-v1")))

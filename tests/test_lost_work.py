@@ -1,5 +1,6 @@
 """No second process, signal, full disk or damaged file costs a good checkpoint, or passes as one."""
 
+import json
 import resource
 import signal
 import subprocess
@@ -8,6 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import ENVIRON, command, python, saved_step, wait_for
@@ -178,3 +180,40 @@ def test_broken_weights_never_reach_the_checkpoint(script, train, monkeypatch):
         train()
     saved = checkpoint("run0")
     assert saved["global_step"] > 50 and saved["agent"]["aux.weight"].isfinite().all()
+
+
+def test_a_resume_with_nothing_to_train_leaves_the_files_alone(script, train):
+    def files():
+        return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".lock"}
+
+    folder, first = train(eval_episodes=2, eval_interval=60)
+    args, before = script.Args(resume=str(folder / "checkpoint.pt"), learning_rate=1e-5), files()
+    assert script.train(args)["eval_returns"] == first["eval_returns"] and files() == before
+    (folder / "summary.json").unlink()  # as if the run had been killed in its evaluation
+    script.train(args)
+    assert json.loads(files()["summary.json"]) == first and files()["checkpoint.pt"] == before["checkpoint.pt"]
+
+
+@pytest.mark.parametrize("rewards", [np.full(2000, 2.0), {0: 2.0}], ids=["array", "integer keys"])
+def test_an_argument_that_cannot_be_saved_is_asked_for_by_name(script, train, rewards):
+    path = str(train(env_kwargs={"rewards": rewards})[0] / "checkpoint.pt")
+    for flags in ({"evaluate": path}, {"resume": path, "total_timesteps": 150}):
+        with pytest.raises(script.RunError, match="'rewards': give it again"):
+            script.train(script.Args(**flags))
+        summary = script.train(script.Args(**flags, env_kwargs={"rewards": rewards}, eval_episodes=1))
+        assert summary["eval_returns"] == [10]
+
+
+def test_a_network_beyond_the_memory_is_refused_before_it_is_built(script, train, monkeypatch):
+    monkeypatch.setattr(script, "Agent", None)
+    with pytest.raises(script.RunError, match=r"GB of memory.*--lstm-size"):
+        train(lstm_size=400_000)
+
+
+@only("dqn")
+def test_whole_episodes_beyond_the_memory_are_refused_after_a_save(script, train, monkeypatch):
+    read_text = Path.read_text
+    monkeypatch.setattr(Path, "read_text", lambda path: "405000000" if path.name == "memory.max" else read_text(path))
+    with pytest.raises(script.RunError, match=r"GB of memory.*--episodic-update-len"):
+        train(env_kwargs={"lengths": [-1]}, total_timesteps=600, episodic_update_len=None)
+    assert saved_step("run0") > 0

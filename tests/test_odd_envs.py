@@ -130,24 +130,38 @@ def test_a_killed_worker_is_named_after_a_save(script, train, monkeypatch):
     assert checkpoint("run0")["global_step"] > 0 and not multiprocessing.active_children()
 
 
-def test_spawned_workers_find_an_env_that_the_parent_registered():
+def test_a_spawned_worker_finds_the_parents_env_and_its_error_ends_the_run():
     Path("program.py").write_text("""
-import multiprocessing, gymnasium, ppo_lstm
+import multiprocessing, gymnasium, envs, ppo_lstm
 if __name__ == "__main__":
+    class Jammed(Exception):  # which a spawned worker cannot pickle
+        pass
+
+    class Mine(envs.Match):
+        def step(self, action):
+            if self.t == 5:
+                raise Jammed("the belt has jammed")
+            return super().step(action)
+
     multiprocessing.set_start_method("spawn")
-    gymnasium.register("Mine-v0", "envs:Match")
-    flags = dict(vector_mode="async", num_envs=1, total_timesteps=20, eval_episodes=0)
-    ppo_lstm.train(ppo_lstm.Args(env_id="Mine-v0", **flags))
+    gymnasium.register("Mine-v0", Mine)
+    ppo_lstm.train(ppo_lstm.Args(env_id="Mine-v0", vector_mode="async", num_envs=1))
 """)
-    result = python("program.py")
-    assert result.returncode == 0 and "saved" in result.stdout, result.stderr
+    result = python("program.py", timeout=120)
+    assert "saved" in result.stdout and result.stderr.strip().endswith("Jammed: the belt has jammed"), result.stderr
 
 
 def test_a_table_of_numbers_is_no_picture(script):
     kinds = [
         ((-np.inf, np.inf, (50, 30)), "real"),
+        ((-1e10, 1e10, (30, 30)), "real"),
+        ((0, 1e4, (30, 30)), "real"),
+        ((-10, 10, (30, 30)), "real"),
+        ((0, 65535, (30, 30), np.uint16), "image"),
         ((0, 1, (50, 30)), "image"),
         ((-np.inf, np.inf, (3, 32, 32)), "image"),
         ((0, 1, (8, 8, 3)), "real"),
     ]
     assert [script.find_parts(gym.spaces.Box(*box), [])[0].kind for box, _ in kinds] == [kind for _, kind in kinds]
+    (loose,) = script.find_parts(gym.spaces.Box(-1e10, 1e10, (3, 32, 32)), [])
+    assert np.ptp(loose.flatten(np.linspace(0, 1, 3 * 32 * 32), 1)) == 255  # and is not scaled to a constant

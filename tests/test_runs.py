@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import types
 from dataclasses import replace
 from pathlib import Path
 
@@ -70,10 +71,10 @@ def test_evaluating_during_training_changes_nothing(script, train):
 
 
 def test_evaluation_takes_the_episodes_asked_for_and_cannot_hang(script, train, capsys):
-    assert train(env_kwargs={"lengths": [1, 9]}, eval_episodes=4)[1]["eval_return_mean"] == (1 + 1 + 1 + 9) / 4
+    assert train(env_kwargs={"lengths": [1, 9]}, eval_episodes=4)[1]["eval_return_mean"] == (1 + 9 + 1 + 9) / 4
     summary = train(env_kwargs={"lengths": [2, -1]}, eval_episodes=10, eval_max_steps=30)[1]
-    assert sorted(summary["eval_returns"]) == [2] * 6 + [30] * 4 and summary["eval_episodes_cut"] == 4
-    assert "4 of 10 episodes were cut at --eval-max-steps" in capsys.readouterr().out
+    assert sorted(summary["eval_returns"]) == [2] * 5 + [30] * 5 and summary["eval_episodes_cut"] == 5
+    assert "5 of 10 episodes were cut at --eval-max-steps" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("source", ["observation", "reward", "loss"])
@@ -189,3 +190,30 @@ def test_a_flag_that_changes_what_the_weights_mean_gets_a_warning(script, train,
     assert "warning" not in capsys.readouterr().out
     script.train(script.Args(resume=path, norm_obs=False))
     assert "warning: the checkpoint's weights were trained with --norm-obs True" in capsys.readouterr().out
+
+
+def test_each_parameter_group_is_annealed_from_its_own_rate(script, train, monkeypatch):
+    def two_groups(parameters, args):
+        return torch.optim.Adam(
+            [{"params": parameters[:2], "lr": 0.001}, {"params": parameters[2:]}], args.learning_rate
+        )
+
+    def ratio_of_rates():
+        own, usual = (group["lr"] for group in checkpoint(folder)["optimizer"]["param_groups"])
+        assert own < 0.0005
+        return usual / own
+
+    monkeypatch.setattr(script, "_make_optimizer", two_groups)
+    folder, _ = train(learning_rate=0.01)
+    assert ratio_of_rates() == pytest.approx(10)
+    script.train(script.Args(resume=str(folder / "checkpoint.pt"), total_timesteps=200, learning_rate=0.02))
+    assert ratio_of_rates() == pytest.approx(20)
+
+
+def test_the_script_works_in_a_notebook_cell(script, monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", cell := types.ModuleType("__main__"))
+    monkeypatch.setattr(sys, "argv", ["kernel", "-f", "connection.json"])
+    exec(compile(Path(script.__file__).read_text(), "<cell>", "exec"), vars(cell))
+    assert cell.train(cell.Args(**tiny(script, total_timesteps=9)))["args"]["exp_name"] == script.ALGORITHM
+    with pytest.raises(cell.RunError, match="old interface"):
+        cell.train(cell.Args(**tiny(script, env="Match", env_kwargs={"odd": "old step"})))
