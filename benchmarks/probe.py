@@ -79,7 +79,7 @@ def _record(name: str, seed: int, jobs: int) -> bool:
     started = _cpu_seconds()
     verdicts = {}
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):  # for the scripts' run folders
-        for probe, verdict in run_probes(command, case.probes, steps=None, jobs=jobs, timeout=1200):
+        for probe, verdict in run_probes(command, case.probes, None, jobs, timeout=1200, with_control=False):
             print(f"{name}, seed {seed}, {probe}: {verdict.word}. {verdict.reason}", flush=True)
             verdicts[probe] = {"verdict": verdict.word, "share": verdict.share, "episodes": verdict.episodes}
     seconds = round(_cpu_seconds() - started)

@@ -39,14 +39,14 @@ def split_command(command: str) -> list[str]:
 
 
 def run_probes(
-    words: list[str], names: list[str], steps: int | None, jobs: int, timeout: float
+    words: list[str], names: list[str], steps: int | None, jobs: int, timeout: float, with_control: bool = True
 ) -> Generator[tuple[str, Verdict], None, None]:
     """Yields each probe's name and verdict as it ends. The control runs first, if any of `names` needs learning."""
     chosen = [probe._replace(steps=steps or probe.steps) for probe in PROBES.values() if probe.name in names]
     rules = [probe for probe in chosen if probe.is_rule]
     learned = [probe for probe in chosen if not probe.is_rule and probe.name != "control"]
     control = PROBES["control"]._replace(steps=steps or PROBES["control"].steps)
-    first = [control] if len(rules) < len(chosen) else []
+    first = [control] if "control" in names or (learned and with_control) else []
 
     total = sum(probe.steps for probe in first + learned + rules)
     with tqdm(total=total, unit="step", unit_scale=True, leave=False, disable=None) as bar:

@@ -125,6 +125,7 @@ class _Road(NamedTuple):
     now: float  # the reward for taking it
     length: int = 0  # further steps
     prize: float = 0.0  # the reward of the last one
+    rest: int = 0  # steps after that, which pay nothing
     cut: float = 0.0  # the chance that the episode ends on the first step, though the observation shows the road
     by_time_limit: bool = False  # such an end is a truncation
 
@@ -132,7 +133,7 @@ class _Road(NamedTuple):
 class _Fork(_DiscreteEnv):
     """The first action picks one of two roads, and later ones do nothing. A right learner picks road 1.
 
-    The observation shows the road and the way along it, so no memory is needed.
+    The observation shows the prize ahead and the way towards it, so no memory is needed.
     """
 
     observation_size = 3
@@ -143,12 +144,12 @@ class _Fork(_DiscreteEnv):
         self.choice = 0
 
     def observe(self) -> list[float]:
-        length = self.roads[self.choice].length
+        road = self.roads[self.choice]
         if self.t == 0:
             return [1, 0, 0]
-        if self.t > length:
+        if self.t > road.length:
             return [0, 0, 0]
-        return [0, 2 * self.choice - 1, self.t / length]
+        return [0, road.prize, self.t / road.length]
 
     def act(self, action: np.ndarray) -> tuple[float, bool, bool]:
         if self.t == 0:
@@ -156,8 +157,8 @@ class _Fork(_DiscreteEnv):
             self.right = self.choice == 1
         road = self.roads[self.choice]
         if self.t > 0:
-            arrived = self.t == road.length
-            return road.prize if arrived else 0.0, arrived, False
+            reward = road.prize if self.t == road.length else 0.0
+            return reward, self.t == road.length + road.rest, False
         if self.draw < road.cut:
             return road.now, not road.by_time_limit, road.by_time_limit
         return road.now, road.length == 0, False
@@ -231,8 +232,10 @@ _register("Leak", _Leak)
 # Road 1 is worth gamma - 0.5. It is worth at most -0.25 if a truncation ends the return, or bootstraps from a reset.
 _register("TimeLimit", _Fork, roads=(_Road(0.0), _Road(-0.5, length=1, prize=1.0, cut=0.75, by_time_limit=True)))
 # Road 0 pays 0.4 more at once, and mostly forfeits the prize. It wins if its last observation is given a value, and
-# also if the return runs on into the next episode, which it reaches sooner.
-_register("Termination", _Fork, roads=(_Road(1.0, length=2, prize=1.0, cut=0.9), _Road(0.6, length=2, prize=1.0)))
+# also if the return runs on into the next episode, which it reaches sooner. The rest teaches that the usual
+# last observation is worth nothing: a learner that bootstraps from an untrained value could go either way.
+_WHOLE_ROAD = _Road(0.0, length=1, prize=1.0, rest=2)
+_register("Termination", _Fork, roads=(_WHOLE_ROAD._replace(now=0.4, cut=0.8), _WHOLE_ROAD))
 # With a gamma of 0.9, the prize is still worth 0.28.
 _register("LateReward", _Fork, roads=(_Road(0.1, length=12), _Road(0.0, length=12, prize=1.0)))
 _register("RareReward", _Gamble)
