@@ -18,11 +18,12 @@ class Episode(NamedTuple):
     draw: str  # equal in episodes that had the same luck
     steps: int
     right: bool
+    judged: bool = True
 
     @classmethod
     def parse(cls, line: str) -> "Episode":
-        env, draw, steps, right = line.split()
-        return cls(env, draw, int(steps), right == "1")
+        env, draw, steps, right, judged = line.split()
+        return cls(env, draw, int(steps), right == "1", judged == "1")
 
 
 class Verdict(NamedTuple):
@@ -85,7 +86,7 @@ def _without_evaluation(episodes: list[Episode], steps: int) -> list[Episode]:
 
 def _distinct(episodes: list[Episode]) -> list[bool]:
     """Envs with equal seeds repeat each other's episodes, and a repeat is no further evidence."""
-    return list({episode.draw: episode.right for episode in episodes}.values())
+    return list({episode.draw: episode.right for episode in episodes if episode.judged}.values())
 
 
 def _interval(outcomes: list[bool]) -> tuple[float, float]:

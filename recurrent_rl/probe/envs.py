@@ -26,10 +26,12 @@ class _Env(gym.Env):
     """Keeps the clock and the record. A subclass sets `right` to whether the agent acted as a right learner does."""
 
     observation_size = 2
+    action_count = 2
+    judged = True
 
     def __init__(self, render_mode: str | None = None) -> None:
         self.observation_space = gym.spaces.Box(-1, 1, (self.observation_size,), np.float32)
-        self.action_space: gym.Space = gym.spaces.Discrete(2)
+        self.action_space: gym.Space = gym.spaces.Discrete(self.action_count)
         self.identity = ""
         self.ended = True
 
@@ -63,7 +65,8 @@ class _Env(gym.Env):
         self.t += 1
         self.ended = terminated or truncated
         if self.ended and (path := os.environ.get(_RECORD_VARIABLE)):
-            os.write(_open_record(path), f"{self.identity} {self.draw} {self.t} {self.right:d}\n".encode())
+            line = f"{self.identity} {self.draw} {self.t} {self.right:d} {self.judged:d}\n"
+            os.write(_open_record(path), line.encode())
         return np.array(self.observe(), np.float32), reward, terminated, truncated, self.info()
 
 
@@ -71,19 +74,20 @@ class _DiscreteEnv(_Env):
     """Offers a mask that allows everything, because some trainers take only envs that have one."""
 
     def action_masks(self) -> np.ndarray:
-        return np.ones(2, bool)
+        return np.ones(self.action_count, bool)
 
     def info(self) -> dict[str, Any]:
         return {"action_mask": self.action_masks().astype(np.int8)}
 
 
 class _Recall(_DiscreteEnv):
-    """Shows a cue for the first `shown` steps, and pays for naming it at step `asked`."""
+    """Shows a cue for the first `shown` steps, and pays for naming it on the fifth."""
 
-    def __init__(self, shown: int, asked: int, render_mode: str | None = None) -> None:
+    asked = 4
+
+    def __init__(self, shown: int, render_mode: str | None = None) -> None:
         super().__init__()
         self.shown = shown
-        self.asked = asked
 
     def begin(self) -> None:
         self.cue = int(self.draw < 0.5)
@@ -96,6 +100,33 @@ class _Recall(_DiscreteEnv):
         if self.t < self.asked:
             return 0.0, False, False
         self.right = action.item() == self.cue
+        return 1.0 if self.right else -1.0, True, False
+
+
+class _LongRecall(_DiscreteEnv):
+    """Shows a cue for 4 steps, and asks for it 20 steps later, to be named with action 2 or 3.
+
+    A plain LSTM starts out too forgetful to learn that, so some episodes are practice: they ask sooner, and are not
+    judged. They are answered with action 0 or 1, so that the long answer must still be learned from long episodes.
+    """
+
+    observation_size = 3
+    action_count = 4
+
+    def begin(self) -> None:
+        self.cue = int(self.draw < 0.5)
+        self.judged = self.np_random.random() < 0.5
+        self.asked = 23 if self.judged else int(self.np_random.integers(4, 20))
+
+    def observe(self) -> list[float]:
+        sign = 2 * self.cue - 1
+        is_asked = self.t == self.asked
+        return [sign if self.t < 4 else 0, is_asked and not self.judged, is_asked and self.judged]
+
+    def act(self, action: np.ndarray) -> tuple[float, bool, bool]:
+        if self.t < self.asked:
+            return 0.0, False, False
+        self.right = action.item() == self.cue + (2 if self.judged else 0)
         return 1.0 if self.right else -1.0, True, False
 
 
@@ -180,10 +211,7 @@ class _Masks(_DiscreteEnv):
     """Two of four actions are legal, and they change on every step. Only an illegal one pays."""
 
     observation_size = 4
-
-    def __init__(self, render_mode: str | None = None) -> None:
-        super().__init__()
-        self.action_space = gym.spaces.Discrete(4)
+    action_count = 4
 
     def begin(self) -> None:
         self.legal = self.np_random.permutation(4) < 2
@@ -225,9 +253,9 @@ def _register(name: str, env: type[_Env], **settings: Any) -> None:
     gym.register(f"Probe{name}-v0", f"{__name__}:{env.__name__}", kwargs=settings)
 
 
-_register("Control", _Recall, shown=5, asked=4)
-_register("Memory", _Recall, shown=1, asked=4)
-_register("LongMemory", _Recall, shown=4, asked=23)
+_register("Control", _Recall, shown=5)
+_register("Memory", _Recall, shown=1)
+_register("LongMemory", _LongRecall)
 _register("Leak", _Leak)
 # Road 1 is worth gamma - 0.5. It is worth at most -0.25 if a truncation ends the return, or bootstraps from a reset.
 _register("TimeLimit", _Fork, roads=(_Road(0.0), _Road(-0.5, length=1, prize=1.0, cut=0.75, by_time_limit=True)))
