@@ -36,7 +36,7 @@ def _remove_core(script: Any) -> None:
 
 
 def _blank_windows(script: Any) -> None:
-    """Training sequences start from a blank state (in PPO, of 16 steps), with no previous action"""
+    """Training sequences start from a blank state (16 steps long), with no previous action"""
     forward = script.Agent.forward
     script.Agent.forward = lambda self, inputs, state, *rest: forward(self, inputs, torch.zeros_like(state), *rest)
     sys.argv += ["--no-prev-action"]  # or the agent may learn to pass the cue along in its own actions

@@ -1,9 +1,11 @@
 """The probe's command line, on stand-in trainers that learn, crash or hang."""
 
+import os
 import shlex
 import signal
 import subprocess
 import sys
+import termios
 import time
 from pathlib import Path
 
@@ -104,6 +106,15 @@ def test_ending_the_probe_ends_the_trainer(number):
     process.send_signal(number)
     assert process.wait(30) == 128 + number
     assert_trainer_is_gone()
+
+
+def test_a_terminal_gets_a_progress_bar():
+    screen, terminal = os.openpty()
+    termios.tcsetwinsize(terminal, (24, 100))
+    words = ["-m", "recurrent_rl.probe", TABLE, "--only", "control", "--steps", "2000"]
+    subprocess.run([sys.executable, *words], env=ENVIRON, stderr=terminal, check=True)
+    os.write(terminal, b"end")  # so that the read returns, bar or no bar
+    assert b"2.00k/2.00k" in os.read(screen, 100_000)
 
 
 def test_no_shell_reads_the_command():

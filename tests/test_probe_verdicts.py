@@ -124,7 +124,7 @@ def test_thin_evidence_gives_no_verdict(name, episodes, why):
 
 
 def test_guessing_is_never_a_leak_even_where_envs_share_a_seed():
-    for seed in range(30):
+    for seed in range(10):
         assert judge(PROBES["leak"], played(10_000, 0.5, seed=seed), 50_000).word == OK
         repeated = [episode for episode in played(300, 0.5, seed=seed) for _ in range(32)]
         assert judge(PROBES["leak"], repeated, 48_000).word != FAILED

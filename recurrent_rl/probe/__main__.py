@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from recurrent_rl.probe._catalogue import PROBES
 from recurrent_rl.probe._judge import FAILED, OK, UNSURE
-from recurrent_rl.probe._runs import run_probes, split_command
+from recurrent_rl.probe._runs import CommandError, run_probes, split_command
 
 
 def _positive(text: str) -> float:
@@ -54,10 +54,6 @@ def _parser() -> argparse.ArgumentParser:
 def main() -> None:
     parser = _parser()
     args = parser.parse_args()
-    try:
-        words = split_command(args.command)
-    except ValueError as error:
-        parser.error(str(error))
     names = args.only or [name for name, probe in PROBES.items() if not probe.is_rule]
     names += [name for name in ("masks", "bounds") if getattr(args, name)]
 
@@ -68,13 +64,14 @@ def main() -> None:
 
     counts = Counter[str]()
     try:
+        words = split_command(args.command)
         with closing(run_probes(words, names, args.steps, args.jobs, args.timeout)) as verdicts:
             for name, verdict in verdicts:
                 counts[verdict.word] += 1
                 tqdm.write(f"{name:<12} {verdict.word:<15} {verdict.reason}")
                 sys.stdout.flush()
-    except OSError as error:
-        parser.error(f"the command could not be run: {error}")
+    except CommandError as error:
+        parser.error(str(error))
     print(f"probe: {counts[OK]} ok, {counts[FAILED]} failed, {counts[UNSURE]} could not tell")
     if counts[FAILED]:
         sys.exit(1)

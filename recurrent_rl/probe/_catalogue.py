@@ -40,13 +40,13 @@ _PROBES = [
         80_000,
         "named a cue from 20 steps back",
         "Memory ends at a short window: training sequences start from a blank or wrong state, or the state is wiped "
-        "within an episode. A core that forgets fast at first may only need more --steps.",
+        "within an episode. A slow learner needs more --steps.",
         failed_below=0.6,
     ),
     Probe(
         "leak",
         20_000,
-        "missed the cue of the episode before, as a guess does half the time,",
+        "missed the previous episode's cue (a guess misses 50%)",
         "The agent remembers the episode before: its state, previous action or frame stack is not wiped at a reset, "
         "or is wiped a step too early.",
         failed_below=0.46,

@@ -21,17 +21,20 @@ _MODULE = "recurrent_rl_probe_envs"  # the name under which the trainer imports 
 _LAST_LINES = 15
 
 
+class CommandError(Exception):
+    """The command cannot work, whatever the env."""
+
+
 def split_command(command: str) -> list[str]:
-    """Raises ValueError for a command that could not work."""
     try:
         words = shlex.split(command)
     except ValueError as error:
-        raise ValueError(f"the command cannot be split into words: {error}") from None
+        raise CommandError(f"the command cannot be split into words: {error}") from None
     for placeholder, meaning in [("{env}", "the env's id"), ("{steps}", "the number of steps")]:
         if not any(placeholder in word for word in words):
-            raise ValueError(f"the command must hold {placeholder} where the trainer takes {meaning}")
+            raise CommandError(f"the command must hold {placeholder} where the trainer takes {meaning}")
     if not shutil.which(words[0]):
-        raise ValueError(
+        raise CommandError(
             f"{words[0]!r} is no program that can be run. No shell reads the command: start a script with "
             "`python`, set variables with `env NAME=VALUE`, and spell out ~"
         )
@@ -41,7 +44,7 @@ def split_command(command: str) -> list[str]:
 def run_probes(
     words: list[str], names: list[str], steps: int | None, jobs: int, timeout: float, with_control: bool = True
 ) -> Generator[tuple[str, Verdict], None, None]:
-    """Yields each probe's name and verdict as it ends. The control runs first, if any of `names` needs learning."""
+    """Yields each probe's name and verdict as it ends. The control runs first, if any other needs learning."""
     chosen = [probe._replace(steps=steps or probe.steps) for probe in PROBES.values() if probe.name in names]
     rules = [probe for probe in chosen if probe.is_rule]
     learned = [probe for probe in chosen if not probe.is_rule and probe.name != "control"]
@@ -97,15 +100,17 @@ class _Run:
         self.output = folder / "output"
         env_id = f"{_MODULE}:{probe.env_name}"
         command = [word.replace("{env}", env_id).replace("{steps}", str(probe.steps)) for word in words]
-        with self.output.open("wb") as output:
+        try:
             self.process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
-                stdout=output,
+                stdout=self.resources.enter_context(self.output.open("wb")),
                 stderr=subprocess.STDOUT,
                 env=_variables(folder),
                 start_new_session=True,
             )
+        except OSError as error:
+            raise CommandError(f"the command could not be run: {error}") from None
         self.resources.callback(self._stop)
 
     def poll(self) -> Verdict | None:
