@@ -45,7 +45,6 @@ from __future__ import annotations
 
 import copy
 import difflib
-import importlib
 import importlib.metadata
 import importlib.util
 import io
@@ -900,7 +899,7 @@ class Spaces:
         if self.prev_action:
             action = self.action.flatten(env_action, len(reward))
             if self.action.kind == "real":  # clipped, or an unbounded action could feed on itself
-                action = ((action - self.origin) / self.unit).clip(-10, 10)
+                action = np.minimum(np.maximum((action - self.origin) / self.unit, -10), 10)
             previous[:, 0] = 1  # tells "no previous action" from an action of 0
             previous[:, 1 : 1 + action.shape[1]] = action
         if self.prev_reward:
@@ -1148,8 +1147,7 @@ def flag_type(name: str, kind: type, parse: Any) -> Any:
     )
 
 
-@dataclass(frozen=True)
-class _Limit:
+class _Limit(NamedTuple):
     wanted: str
     holds: Callable[[Any], bool]
 
@@ -1361,12 +1359,12 @@ def _join_processes(device: torch.device, cleanup: ExitStack) -> None:
 def _move(x: Any, device: torch.device, copy: bool = False) -> Any:
     """A tensor on a device, or all those in a dict, list or named tuple. Only the way down waits."""
     if isinstance(x, Tensor):
-        return x.to(device, non_blocking=device != _CPU, copy=copy) if copy or x.device != device else x
+        return x.to(device, non_blocking=device != _CPU, copy=copy)
     if isinstance(x, dict):
         return {key: _move(part, device, copy) for key, part in x.items()}
-    if isinstance(x, list) or hasattr(x, "_make"):
-        return getattr(x, "_make", list)([_move(part, device, copy) for part in x])
-    return x
+    if hasattr(x, "_make") and (copy or getattr(x[0], "device", None) != device):  # its fields are all on one device
+        return x._make([_move(part, device, copy) for part in x])
+    return [_move(part, device, copy) for part in x] if isinstance(x, list) else x
 
 
 def seed_everything(*keys: int) -> int:
@@ -1480,14 +1478,14 @@ def explain_env_errors() -> Iterator[None]:
     except gym.error.DependencyNotInstalled as error:
         raise RunError(str(error)) from None
     except (ImportError, TypeError, ValueError) as error:
-        file, text = Path(traceback.extract_tb(error.__traceback__)[-1].filename), str(error)
+        file = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
         if file != Path(find_env.__code__.co_filename) and Path(gym.__file__).parent not in file.parents:
             raise
         if isinstance(error, ImportError):
-            raise RunError(f"{error}: pip install {error.name}" if error.name else text) from None
-        if re.search(r"to unpack|cannot unpack|keyword argument '(seed|options)'$|Gym is incompatible", text):
+            raise RunError(f"{error}: pip install {error.name}" if error.name else str(error)) from None
+        if re.search(r"to unpack|cannot unpack|keyword argument '(seed|options)'$|Gym is incompatible", str(error)):
             raise RunError(_OLD_API) from None
-        if "got an unexpected keyword argument" in text:
+        if "got an unexpected keyword argument" in str(error):
             raise RunError(f"the env refuses an argument from --env-kwargs or --capture-video: {error}") from None
         raise
 
@@ -1551,7 +1549,7 @@ class _ForVectorEnv(gym.Wrapper):
         super().__init__(env)
         while isinstance(env, gym.Wrapper) and type(env).__name__ not in ("RecordEpisodeStatistics", "Monitor"):
             env = env.env
-        self.keeper: Any = env if isinstance(env, gym.Wrapper) else None
+        self.keeper: Any = env if isinstance(env, gym.Wrapper) and hasattr(env, "episode_returns") else None
         self.unreported: dict[str, Any] = {}
         self.episodes_to_skip = 0
 
@@ -1689,26 +1687,6 @@ def check_video(args: Args) -> None:
         env.render()
 
 
-@contextmanager
-def _evaluating(agent: Agent, args: Args) -> Iterator[Args]:
-    """Yields the settings of an evaluation's envs. Dropout is off, and training will go on as if nothing had run."""
-    random_state = get_random_state()
-    training = [module for module in agent.modules() if module.training]
-    agent.eval()
-    yield replace(args, env_kwargs=args.env_kwargs | args.eval_env_kwargs)
-    for module in training:
-        module.training = True
-    set_random_state(random_state)
-
-
-def _try_evaluation_envs(agent: Agent, args: Args, why: str) -> None:
-    try:
-        with _evaluating(agent, args) as args, open_envs(args, whole_info=True) as envs:
-            _check_shapes(agent.spaces.parts, envs.reset(seed=0)[0], envs.num_envs)
-    except Exception as error:
-        raise RunError(f"{why} needs a second set of envs, and opening it failed: {error}") from None
-
-
 # ---- Reading spaces ----
 
 
@@ -1844,9 +1822,9 @@ def _describe_action(space: gym.Space) -> Part:
 def _mask_source(env: Any, obs: Any, info: dict[str, Any]) -> str | None:
     if hasattr(env, "action_masks") or (isinstance(env, gym.Env) and env.has_wrapper_attr("action_masks")):
         return "action_masks()"
-    in_info, in_obs = info.get("action_mask"), obs.get("action_mask") if isinstance(obs, dict) else None
+    in_obs = obs.get("action_mask") if isinstance(obs, dict) else None
     # A script that uses masks has already copied the observation's into info, in a list.
-    if in_info is not None and not data_equivalence(in_info, [in_obs]):
+    if info.get("action_mask") is not None and not data_equivalence(info["action_mask"], [in_obs]):
         return "info['action_mask']"
     return None if in_obs is None else "observation['action_mask']"
 
@@ -1864,8 +1842,8 @@ def _try_one_env(args: Args) -> tuple[gym.Space, gym.Space, Any, str | None, boo
             obs, info = env.env.reset(seed=0)
             if not isinstance(info, dict):
                 raise RunError(_OLD_API)
-            mask, obs = _mask_source(env, obs, info), copy.deepcopy(obs)
-            if not mask:  # with one, a random action might be illegal
+            obs = copy.deepcopy(obs)
+            if not (mask := _mask_source(env, obs, info)):  # with one, a random action might be illegal
                 env.step(copy.deepcopy(env.action_space).sample())
         return env.observation_space, env.action_space, obs, mask, env.keeper is not None
 
@@ -1894,7 +1872,8 @@ def _as_saved(part: Part, saved: Part) -> Part:
     """The saved reading of the same leaf, unless the env's bounds or categories have changed."""
     same_leaf = (part.path, part.shape, part.dtype) == (saved.path, saved.shape, saved.dtype)
     same_bounds = (part.kind, part.low, part.high) == (saved.kind, saved.low, saved.high)
-    return saved if same_leaf and (same_bounds or part.kind in ("image", "grid") or saved.kind == "image") else part
+    was_or_is_picture = saved.kind == "image" or part.kind in ("image", "grid")  # releases differ on what is one
+    return saved if same_leaf and (same_bounds or was_or_is_picture) else part
 
 
 def _announce(agent: Agent) -> None:
@@ -1904,7 +1883,8 @@ def _announce(agent: Agent) -> None:
     for part in agent.spaces.parts:
         offset = f", less a first offset in entries {np.flatnonzero(part.origin).tolist()}" if part.origin else ""
         say(f"{_name(part.path)}: {part.dtype} {tuple(part.shape)}, read as {readings[part.kind]}{offset}")
-    action, parameters = agent.spaces.action, sum(p.numel() for p in agent.parameters() if p.requires_grad)
+    action = agent.spaces.action
+    parameters = sum(p.numel() for p in agent.parameters() if p.requires_grad)
     choices = f"Discrete({action.sizes[0]})" if not action.shape else f"choices among {action.sizes.tolist()}"
     box = f"Box {tuple(action.shape)} from {min(action.low):g} to {max(action.high):g}"
     say(f"actions: {box if action.kind == 'real' else choices}; {parameters:,} parameters")
@@ -2057,10 +2037,28 @@ class _Evaluation:
         self.traces: dict[int, list[int]] = defaultdict(list)  # a hash of each episode of each env
         self.clipped, self.steps = np.zeros(agent.spaces.vector_size), 0
 
+    @contextmanager
+    def apart(self, args: Args) -> Iterator[Args]:
+        """Yields the envs' settings. Dropout is off, and training will go on as if nothing had run."""
+        random_state = get_random_state()
+        training = [module for module in self.agent.modules() if module.training]
+        self.agent.eval()
+        yield replace(args, env_kwargs=args.env_kwargs | args.eval_env_kwargs)
+        for module in training:
+            module.training = True
+        set_random_state(random_state)
+
+    def try_envs(self, args: Args, why: str) -> None:
+        try:
+            with self.apart(args) as args, open_envs(args, whole_info=True) as envs:
+                _check_shapes(self.agent.spaces.parts, envs.reset(seed=0)[0], envs.num_envs)
+        except Exception as error:
+            raise RunError(f"{why} needs a second set of envs, and opening it failed: {error}") from None
+
     def play(self, args: Args, key: int = 2, video_dir: Path | None = None) -> np.ndarray:
         """The scores. `key` picks the seeds: 2 for the final ones, 3 for best.pt."""
         slots = np.arange(args.num_envs)
-        with _evaluating(self.agent, args) as args:
+        with self.apart(args) as args:
             seed = seed_everything(args.seed, key)
             while len(self.episodes) < args.eval_episodes:
                 # Each env has a fixed share of the episodes: taking the first to finish would favour short ones.
@@ -2149,11 +2147,7 @@ def _final_scores(agent: Agent, args: Args, video_dir: Path | None) -> dict[str,
 
 
 def serialise(agent: Agent, optimizer: torch.optim.Optimizer, args: Args, progress: dict[str, Any]) -> bytes:
-    return _to_bytes(_snapshot(agent, optimizer, args, progress))
-
-
-def _to_bytes(checkpoint: dict[str, Any]) -> bytes:
-    torch.save(checkpoint, buffer := io.BytesIO())
+    torch.save(_snapshot(agent, optimizer, args, progress), buffer := io.BytesIO())
     return buffer.getvalue()
 
 
@@ -2303,7 +2297,8 @@ class Policy:
         for name, x in [("state", state and state[0]), ("episode_start", starts), ("action_masks", action_masks)]:
             if x is not None and len(x) != n:
                 raise RunError(f"got {n} observations, and {name} for {len(x)}")
-        memory, action = (self.agent.initial_state(n), None) if state is None else (torch.tensor(state[0]), state[1])
+        memory = self.agent.initial_state(n) if state is None else torch.tensor(state[0])
+        action = None if state is None else state[1]
         action, memory = self._step(obs, memory, action, starts, reward, action_masks, explore=not deterministic)
         self._predicted = (memory.numpy(), action)
         return np.array(action if is_batch else action[0]), self._predicted
@@ -2365,7 +2360,7 @@ def claim_run_dir(args: Args, cleanup: ExitStack | None = None) -> Path:
 
 
 def _resumes_in(folder: Path, args: Args) -> bool:
-    return bool(args.resume) and (folder / "checkpoint.pt").resolve() == Path(str(args.resume)).resolve()
+    return (folder / "checkpoint.pt").resolve() == Path(args.resume or "").resolve()
 
 
 def _has_results(folder: Path) -> bool:
@@ -2391,7 +2386,7 @@ def _build_agent(args: Args, checkpoint: dict[str, Any] | None) -> Agent:
     if args.capture_video:
         check_video(args)
     if args.eval_env_kwargs:
-        _try_evaluation_envs(agent, args, "--eval-env-kwargs")
+        _Evaluation(agent).try_envs(args, "--eval-env-kwargs")
         say(f"evaluation overrides the env's arguments with {args.eval_env_kwargs}")
     return agent
 
@@ -2481,7 +2476,8 @@ class Run:
 
     @property
     def good_state(self) -> bytes:
-        return _to_bytes(self._good)
+        torch.save(self._good, buffer := io.BytesIO())
+        return buffer.getvalue()
 
     @property
     def good_step(self) -> int:
@@ -2505,7 +2501,7 @@ class Run:
         self.bar = tqdm(total=args.total_timesteps, initial=self.global_step, unit_scale=True, disable=hidden)
         with exit_on_signals() as self._signals, open_envs(args, whole_info=True) as envs, self.bar:
             if args.eval_interval and args.eval_episodes:  # some simulators allow only one set
-                _try_evaluation_envs(self.agent, args, "--eval-interval")
+                _Evaluation(self.agent).try_envs(args, "--eval-interval")
             self.keep_state()
             self.save()
             self.clock = time.perf_counter()
@@ -2626,7 +2622,7 @@ def _keep_if_best(run: Run) -> float:
     with _explain_failed_save(run.dir, is_fatal=False):
         if not path.exists() or score >= load_checkpoint(path).get("eval_return", -math.inf):
             with open_atomically(path) as file:
-                file.write(_to_bytes(run._good | {"eval_return": score}))
+                torch.save(run._good | {"eval_return": score}, file)
     return score
 
 

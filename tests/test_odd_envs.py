@@ -165,3 +165,13 @@ def test_a_table_of_numbers_is_no_picture(script):
     assert [script.find_parts(gym.spaces.Box(*box), [])[0].kind for box, _ in kinds] == [kind for _, kind in kinds]
     (loose,) = script.find_parts(gym.spaces.Box(-1e10, 1e10, (3, 32, 32)), [])
     assert np.ptp(loose.flatten(np.linspace(0, 1, 3 * 32 * 32), 1)) == 255  # and is not scaled to a constant
+
+
+def test_a_checkpoint_that_read_a_table_as_a_picture_goes_on_doing_so(script, train, monkeypatch):
+    with monkeypatch.context() as release:
+        reading = script.Part("image", [], [28, 28], "float32", [-1e3], [1e3])
+        release.setattr(script, "_describe_picture", lambda *_: reading)
+        folder, summary = train(env="AnySpace", env_kwargs={"observations": "loose_table"}, total_timesteps=9)
+    args = script.Args(**summary["args"])
+    assert script.read_spaces(args, checkpoint(folder)).parts == [reading]
+    assert script.read_spaces(args).parts[0].kind == "real"
