@@ -643,7 +643,8 @@ class ImageEncoder(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         frames = pixels.unflatten(1, self.shape).movedim(2 + self.channel_axis, 2)  # [N, frames, channels, y, x]
-        return self.layers(frames.flatten(1, 2).to(torch.float32, memory_format=torch.channels_last) / 255)
+        image = frames.flatten(1, 2).to(torch.float32, copy=True, memory_format=torch.channels_last)  # a faster layout
+        return self.layers(image.div_(255))
 
 
 class Normaliser(nn.Module):
@@ -893,7 +894,7 @@ def find_masks(envs: VectorEnv, obs: Any, info: dict[str, Any]) -> Any:
 
 def _flat_mask(mask: Any) -> np.ndarray:
     """A mask may be flat, or hold an array for each factor, as gymnasium's `sample` takes it."""
-    if isinstance(mask, list | tuple) and any(isinstance(part, list | tuple | np.ndarray) for part in mask[:1]):
+    if isinstance(mask, (list, tuple)) and mask and isinstance(mask[0], (list, tuple, np.ndarray)):
         return _flat_mask(mask[0]) if len(mask) == 1 else np.concatenate([_flat_mask(part) for part in mask])
     return np.ravel([] if mask is None else mask)
 

@@ -673,7 +673,8 @@ class ImageEncoder(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         frames = pixels.unflatten(1, self.shape).movedim(2 + self.channel_axis, 2)  # [N, frames, channels, y, x]
-        return self.layers(frames.flatten(1, 2).to(torch.float32, memory_format=torch.channels_last) / 255)
+        image = frames.flatten(1, 2).to(torch.float32, copy=True, memory_format=torch.channels_last)  # a faster layout
+        return self.layers(image.div_(255))
 
 
 class Normaliser(nn.Module):
