@@ -11,12 +11,12 @@
     python dqn_lstm_episodic.py --resume runs/NAME/checkpoint.pt --total-timesteps 2e6
     python dqn_lstm_episodic.py --evaluate runs/NAME/checkpoint.pt --capture-video
 
-The file, from what you will change most to what you need not read:
+The same learner, to read whole, is in short/. This file, from what you will change most to what you need not read:
     Args           every flag
     The algorithm  learn, collect, Replay, td_targets, dqn_loss, update
     The network    Agent, Encoder, Memory, the heads
     The env        make_env, Runner
-    Plumbing       then the harness, which is the same in all four scripts
+    The rest       options that are off by default, plumbing, and the harness, which is the same in all four scripts
 
 Shapes: N envs, L steps in a sequence, B sequences, D entries in the observation vector, P pixels, H LSTM units,
 F features, K factors in an action, M choices in the widest factor.
@@ -29,17 +29,15 @@ It is stored with its step, and holds in exploration and in targets.
 
 Departures from textbook recurrent DQN (Hausknecht and Stone 2015), each with its source and what turns it off:
 - Double Q-learning and a dueling head (Rainbow, Hessel et al. 2018), stored states (R2D2, below): always on
-- n-step returns (Rainbow): --n-step 1
-- An n-step target ends before a random action (after Watkins 1989): --no-cut-targets
-- The value head outruns the advantages (for the reason of reward centring, Naik et al. 2024): --value-gain 1
+- n-step returns (Rainbow), which end before a random action (after Watkins 1989): --n-step 1, --no-cut-targets
+- Rewards are scaled and centred (after Naik et al. 2024), and values outrun advantages: --reward-scale 1 --value-gain 1
 - A random action is held for several steps (after Dabney et al. 2021): --explore-len 1
 - Prioritised replay and a burn-in (R2D2, Kapturowski et al. 2019): --priority-alpha 0 --burn-in 0
 - The previous action is an input (Wang et al. 2016): --no-prev-action
 - An auxiliary head predicts the observation's last change (after Jaderberg et al. 2017): --aux-coef 0
 - The LSTM's gates start with a spread of time scales (Tallec and Ollivier 2018): --gate-horizon 0
-- A residual block in the encoder, LayerNorm in the heads (after Lee et al. 2025): --encoder-blocks 0 --no-layer-norm
-- Observations and rewards are normalised (as for PPO, Engstrom et al. 2020): --no-norm-obs --reward-scale 1
-- When a normaliser moves, the layer beside it undoes the move (van Hasselt et al. 2016): --no-keep-outputs
+- Skip connections and LayerNorm (after Lee et al. 2025): --encoder-blocks 0 --no-layer-norm
+- Observations are normalised (Engstrom et al. 2020), with guards against wild ones: --no-norm-obs, --no-guard-inputs
 """
 
 from __future__ import annotations
@@ -53,7 +51,6 @@ import itertools
 import json
 import math
 import multiprocessing
-import operator
 import os
 import pickle
 import random
@@ -95,131 +92,73 @@ class Args:
 
     given: InitVar[tyro.conf.Suppress[Any]] = field(default=(), kw_only=True)  # no flag: see __new__
 
-    env_id: str = "CartPoleNoVel-v1"
-    """a gymnasium id, a NoVel id, or my_module:MyEnv-v0"""
-    env_kwargs: Json = field(default_factory=dict)
-    """keyword arguments for the env"""
-    num_envs: Size = 32
-    """envs in each process"""
-    vector_mode: Literal["sync", "async", "native"] = "sync"
-    """step the envs in turn, in a subprocess each, or through the env's own vector implementation"""
-    total_timesteps: Size = 300_000
-    """env steps to train for, over all processes"""
-    seed: Count = 1
-    """seed of the weights, the exploration and the envs"""
-    cuda: bool = True
-    """use a GPU if there is one"""
-    torch_threads: Size = 1
-    """CPU threads for torch; more pay off only with images or a large network"""
+    env_id: str = "CartPoleNoVel-v1"  # a gymnasium id, a NoVel id, or my_module:MyEnv-v0
+    env_kwargs: Json = field(default_factory=dict)  # keyword arguments for the env
+    num_envs: Size = 32  # envs in each process
+    vector_mode: Literal["sync", "async", "native"] = "sync"  # in turn, in a subprocess each, or the env's own way
+    total_timesteps: Size = 300_000  # env steps to train for, over all processes
+    seed: Count = 1  # seed of the weights, the exploration and the envs
+    cuda: bool = True  # use a GPU if there is one
+    torch_threads: Size = 1  # CPU threads for torch; more pay off only with images or a large network
 
-    lstm_size: Size = 64
-    """units in each LSTM layer, in the encoder and in each head"""
-    lstm_layers: Count = 1
-    """stacked LSTM layers; 0 leaves the recurrent core out"""
-    gate_horizon: Count = 100
-    """longest time scale of the LSTM's gates at the start, in steps; 0 for zero biases"""
-    slow_share: Rate = 0.5
-    """share of the LSTM's units that get such a time scale; the others start with zero biases"""
-    prev_reward: bool = False
-    """give the agent the previous reward as an input"""
-    learning_rate: Weight = 2e-3
-    """Adam's learning rate"""
-    anneal_lr: bool = True
-    """lower the learning rate linearly to 0"""
-    gamma: Share = 0.993
-    """discount factor"""
-    max_grad_norm: Positive = 10.0
-    """largest norm of the gradient"""
-    aux_coef: Weight = 1.0
-    """weight of the loss for predicting the observation's last change"""
+    lstm_size: Size = 64  # units in each LSTM layer, in the encoder and in each head
+    lstm_layers: Count = 1  # stacked LSTM layers; 0 leaves the recurrent core out
+    gate_horizon: Count = 100  # longest time scale of the LSTM's gates at the start, in steps; 0 for zero biases
+    slow_share: Rate = 0.5  # share of the LSTM's units that get such a time scale; the others start with zero biases
+    prev_reward: bool = False  # give the agent the previous reward as an input
+    learning_rate: Weight = 2e-3  # Adam's learning rate
+    anneal_lr: bool = True  # lower the learning rate linearly to 0
+    gamma: Share = 0.993  # discount factor
+    max_grad_norm: Positive = 10.0  # largest norm of the gradient
+    aux_coef: Weight = 1.0  # weight of the loss for predicting the observation's last change
 
-    buffer_size: Size = 300_000
-    """env steps that the replay of each process holds"""
-    learning_starts: Count | None = None
-    """env steps before the first update; by default 5,000, or a quarter of the run or of the replay if that is less"""
-    train_frequency: Size = 64
-    """env steps of each process between updates"""
-    target_network_frequency: Size = 64
-    """env steps of each process between updates of the target network"""
-    tau: Rate = 0.1
-    """how far the target network moves in each of its updates; 1 copies"""
-    batch_size: Size = 32
-    """windows in an update, in each process"""
-    episodic_update_len: Size | None = 16
-    """consecutive steps of an episode in a window; None takes episodes whole"""
-    burn_in: Count = 2
-    """steps before a window that refresh the stored state; they have no loss, but gradients flow through them"""
-    n_step: Size = 10
-    """steps of real rewards in a target; with few, Q-values can creep up while the return falls"""
-    reward_scale: Positive | None = None
-    """factor on rewards; by default --huber-delta over the largest reward, or over the return's deviation if larger"""
-    start_e: Share = 1.0
-    """chance of a random action at the start, and until --learning-starts"""
-    end_e: Share = 0.02
-    """chance of a random action at the end"""
-    exploration_fraction: Share = 0.1
-    """fraction of the run over which that chance falls"""
-    explore_len: Size = 5
-    """mean number of an env's steps for which a random action is held; the share of random steps stays the same"""
-    priority_alpha: Weight = 0.6
-    """how strongly to favour episodes with large TD errors; 0 samples evenly"""
-    priority_beta: Share = 0.4
-    """strength of the importance weights at the start; it rises to 1"""
-    save_replay: bool = True
-    """save the replay beside the checkpoint, and load it on --resume"""
-    iteration_steps: Size = 2048
-    """env steps between logs, and between moves of the normaliser and the learning rate"""
+    buffer_size: Size = 300_000  # env steps that the replay of each process holds
+    learning_starts: Count | None = None  # random steps first; by default 5,000, or a quarter of the run or the replay
+    train_frequency: Size = 64  # env steps of each process between updates
+    target_network_frequency: Size = 64  # env steps of each process between updates of the target network
+    tau: Rate = 0.1  # how far the target network moves in each of its updates; 1 copies
+    batch_size: Size = 32  # windows in an update, in each process
+    episodic_update_len: Size | None = 16  # consecutive steps of an episode in a window; None takes episodes whole
+    burn_in: Count = 2  # steps before a window that refresh the stored state; they have gradients, but no loss
+    n_step: Size = 10  # steps of real rewards in a target; with few, Q-values can creep up while the return falls
+    reward_scale: Positive | None = None  # factor on rewards; by default, none is scaled beyond --huber-delta
+    start_e: Share = 1.0  # chance of a random action at the start, and until --learning-starts
+    end_e: Share = 0.02  # chance of a random action at the end
+    exploration_fraction: Share = 0.1  # fraction of the run over which that chance falls
+    explore_len: Size = 5  # mean number of steps for which a random action is held; their share stays the same
+    priority_alpha: Weight = 0.6  # how strongly to favour episodes with large TD errors; 0 samples evenly
+    priority_beta: Share = 0.4  # strength of the importance weights at the start; it rises to 1
+    save_replay: bool = True  # save the replay beside the checkpoint, and load it on --resume
+    iteration_steps: Size = 2048  # env steps between logs, and between moves of the normalisers and the learning rate
 
-    exp_name: str = Path(globals().get("__file__", ALGORITHM)).stem
-    """name of the experiment, used in the run folder's name"""
-    run_dir: str | None = None
-    """folder for the results; by default runs/ENV__EXP__SEED__TIME"""
-    checkpoint_interval: Count = 100_000
-    """env steps between checkpoints; 0 saves only at the start and on exit"""
-    resume: str | None = None
-    """checkpoint to carry on from; its settings fill in the flags you leave out"""
-    evaluate: str | None = None
-    """checkpoint to evaluate, without training"""
-    eval_episodes: Count = 50
-    """episodes in an evaluation; 0 skips it"""
-    eval_interval: Count = 0
-    """env steps between evaluations during training, whose best is kept as best.pt; 0 evaluates only at the end"""
-    eval_max_steps: Size = 10_000
-    """steps after which an evaluation episode is cut short"""
-    capture_video: bool = False
-    """record the first episode of the final evaluation"""
-    track: bool = False
-    """send the config, curves and video to Weights & Biases"""
-    wandb_project_name: str = "recurrent-rl"
-    """project on Weights & Biases"""
-    wandb_entity: str | None = None
-    """team or user on Weights & Biases"""
+    exp_name: str = Path(globals().get("__file__", ALGORITHM)).stem  # name of the experiment
+    run_dir: str | None = None  # folder for the results; by default runs/ENV__EXP__SEED__TIME
+    checkpoint_interval: Count = 100_000  # env steps between checkpoints; 0 saves only at the start and on exit
+    resume: str | None = None  # checkpoint to carry on from; its settings fill in the flags you leave out
+    evaluate: str | None = None  # checkpoint to evaluate, without training
+    eval_episodes: Count = 50  # episodes in an evaluation; 0 skips it
+    eval_interval: Count = 0  # env steps between evaluations, whose best is kept as best.pt; 0 for only at the end
+    eval_max_steps: Size = 10_000  # steps after which an evaluation episode is cut short
+    capture_video: bool = False  # record the first episode of the final evaluation
+    track: bool = False  # send the config, curves and video to Weights & Biases
+    wandb_project_name: str = "recurrent-rl"  # project on Weights & Biases
+    wandb_entity: str | None = None  # team or user on Weights & Biases
 
     _: KW_ONLY
-    log_info: list[str] = field(default_factory=list)
-    """keys of the env's info, each logged as info/KEY"""
-    env_wrapper: list[str] = field(default_factory=list)
-    """module:callable, for each wrapper to put around the env"""
-    eval_env_kwargs: Json = field(default_factory=dict)
-    """keyword arguments that evaluation adds to --env-kwargs, such as a held-out split"""
-    frame_stack: Size = 1
-    """observations that the agent sees at once"""
-    prev_action: bool = True
-    """give the agent its previous action as an input"""
-    norm_obs: bool = True
-    """standardise the observations with a running mean and deviation"""
-    keep_outputs: bool = True
-    """adjust the network when a normaliser moves, so that only the optimiser changes the policy and the values"""
-    encoder_blocks: Count = 1
-    """residual blocks after the encoder's linear layer"""
-    layer_norm: bool = True
-    """normalise the hidden layer of each head"""
-    huber_delta: Positive = 5.0
-    """TD error at which the loss turns from quadratic to linear; without --reward-scale, it scales the rewards too"""
-    value_gain: Positive = 10.0
-    """factor on the value head's output; with 1, the usual action's advantage takes up a rise in all values"""
-    cut_targets: bool = True
-    """end an n-step target before a random action, whose cost the greedy policy would not pay"""
+    log_info: list[str] = field(default_factory=list)  # keys of the env's info, each logged as info/KEY
+    env_wrapper: list[str] = field(default_factory=list)  # module:callable, for each wrapper to put around the env
+    eval_env_kwargs: Json = field(default_factory=dict)  # what evaluation adds to --env-kwargs, such as a test split
+    frame_stack: Size = 1  # observations that the agent sees at once
+    prev_action: bool = True  # give the agent its previous action as an input
+    norm_obs: bool = True  # standardise the observations with a running mean and deviation
+    guard_inputs: bool = True  # keep wild readings out of those statistics, and mute entries that have never varied
+    encoder_blocks: Count = 1  # residual blocks after the encoder's linear layer
+    layer_norm: bool = True  # normalise the hidden layer of each head
+    keep_outputs: bool = False  # when a normaliser moves, adjust the layer beside it so that it undoes the move
+    centre_rewards: bool = True  # take the rewards' level and unit from the replay, and explore until they vary
+    huber_delta: Positive = 5.0  # TD error at which the loss turns from quadratic to linear
+    value_gain: Positive = 10.0  # factor on the value head, so that it, and no advantage, takes up a rise in all values
+    cut_targets: bool = True  # end an n-step target before a random action, whose cost greedy play would not pay
 
     def __new__(cls, *values: Any, **named: Any) -> Self:
         return _note_given(super().__new__(cls), values, named)
@@ -229,15 +168,18 @@ class Args:
 
 
 def learn(run: Run, runner: Runner, replay: Replay) -> None:
-    agent, args, clock = run.agent, run.args, _Clock(run, replay)
+    agent, args = run.agent, run.args
+    clock = _Clock(run, replay)
+    random_until = clock.learning_starts  # untrained choices are skewed
     noise = agent.actor.noise(args.num_envs, args.explore_len)
     running_return = torch.zeros(args.num_envs, device=run.device)
     run.save_too = partial(save_replay, replay, run.dir)
     while run.global_step < args.total_timesteps:
-        learning_rate, seen, sums = run.set_learning_rate(), [], Counter[str]()
+        learning_rate = run.set_learning_rate()
+        seen, sums = [], Counter[str]()
         for progress in clock.iteration():
             epsilon = float(np.interp(progress, [0, args.exploration_fraction], [args.start_e, args.end_e]))
-            epsilon = args.start_e if clock.step < clock.learning_starts else epsilon  # untrained choices are skewed
+            epsilon = args.start_e if clock.step < random_until else epsilon
             beta = args.priority_beta + (1 - args.priority_beta) * progress
             seen.append(collect(agent, runner, replay, next(noise), epsilon))
             clock.advance(len(seen[-1]))
@@ -245,7 +187,11 @@ def learn(run: Run, runner: Runner, replay: Replay) -> None:
                 sums.update(update(agent, run.optimizer, replay, beta, args))
             for _ in range(clock.times_due(args.target_network_frequency)):
                 update_target(agent, args.tau)
-        _move_normalisers(agent, replay, seen, running_return, args)
+        _move_normalisers(agent, replay, seen, args)
+        if not args.centre_rewards:
+            _scale_without_centring(agent, replay, len(seen), running_return, args)
+        elif not _centre_rewards(agent.return_normaliser, replay, args.gamma):
+            random_until = clock.step + clock.learning_starts  # no reward has told anything, so greed would be blind
         run.end_iteration(runner, _means(sums) | {"charts/learning_rate": learning_rate, "charts/epsilon": epsilon})
 
 
@@ -264,7 +210,8 @@ def collect(agent: Agent, runner: Runner, replay: Replay, noise: Tensor, epsilon
     inputs, state, valid, episode_start = runner.inputs, runner.state, runner.valid, runner.episode_start
     features, next_state = agent.step(inputs, state)
     action = agent.actor.act(features, inputs.mask, noise, epsilon)
-    step = _to_numpy({**inputs._asdict(), "state": state, "action": action, "explored": noise[:, 0, 0] < epsilon})
+    tensors = dict(**inputs._asdict(), state=state, action=action, explored=noise[:, 0, 0] < epsilon)
+    step = {name: x.cpu().numpy() for name, x in tensors.items()}
     step["reward"], step["terminated"] = runner.step(torch.from_numpy(step["action"]), next_state)
     replay.add(step, valid, episode_start)
     return step["vector"][valid]
@@ -285,14 +232,13 @@ class Batch(NamedTuple):
 
 
 class Replay:
-    """A ring of steps for each env, and a table of the episodes in it. Times count vector steps and never wrap.
+    """A ring of steps for each env, and a table of the episodes in it. Times count vector steps and never wrap."""
 
-    An episode runs from time `first` to time `last`, its newest observation. That is the idle step once the episode
-    has ended, so each observation is stored once, and episodes that are still under way need nothing special.
-    """
-
+    # An episode runs from time `first` to time `last`, its newest observation. That is the idle step once the episode
+    # has ended, so each observation is stored once, and episodes that are still under way need nothing special.
     def __init__(self, agent: Agent, args: Args) -> None:
-        self.args, self.time, self.top_priority = args, 0, 1.0
+        self.args = args
+        self.time, self.top_priority = 0, 1.0
         self.rows = args.buffer_size // args.num_envs + 1  # the spare row is the one being written
         self.arrays = _Ring(agent, self.rows, args.num_envs)
         self.was_valid = np.zeros(args.num_envs, bool)
@@ -340,14 +286,12 @@ class Replay:
         t = begin + np.arange((end - begin).max() + 1)[:, None]  # [L, B]
         self.arrays.check_room(t.size)
         rows = np.minimum(t, end) % self.rows
-        batch = Batch(
-            inputs=Inputs(*self.arrays.read(Inputs._fields, rows, env)),
-            state=self.arrays.read(["state"], rows[0], env)[0],
-            **dict(zip(_OUTCOME, self.arrays.read(_OUTCOME, rows, env), strict=True)),
-            present=torch.from_numpy(t <= end),
-            valid=torch.from_numpy((start <= t) & (t < stop)),
-            weight=torch.from_numpy(weight).float(),
-        )
+        inputs = Inputs(*self.arrays.read(Inputs._fields, rows, env))
+        (state,) = self.arrays.read(["state"], rows[0], env)
+        outcome = ["action", "reward", "terminated", "explored"]
+        action, reward, terminated, explored = self.arrays.read(outcome, rows, env)
+        present, valid = torch.from_numpy(t <= end), torch.from_numpy((start <= t) & (t < stop))
+        batch = Batch(inputs, state, action, reward, terminated, present, valid, torch.tensor(weight).float(), explored)
         return _move(batch, device), (episode, env)
 
     def prioritise(self, episodes: tuple[np.ndarray, np.ndarray], error: Tensor, valid: Tensor) -> None:
@@ -363,7 +307,8 @@ def td_targets(batch: Batch, value: Tensor, args: Args) -> Tensor:
     has_next = torch.cat([batch.present[1:], torch.zeros_like(batch.present[:1])])
     reward = batch.reward * (args.reward_scale or args.huber_delta)  # with no scale, `dqn_loss` made the largest 1
     discount = args.gamma * ~batch.terminated  # a truncation is bootstrapped
-    target, cut = value, batch.explored & args.cut_targets
+    cut = batch.explored & args.cut_targets
+    target = value
     for _ in range(args.n_step):  # each pass lengthens every target by a step, unless the next action was random
         target = torch.where(has_next, reward + discount * torch.where(cut, value, target).roll(-1, 0), value)
     return target
@@ -371,82 +316,109 @@ def td_targets(batch: Batch, value: Tensor, args: Args) -> Tensor:
 
 def dqn_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor], Tensor]:
     """The loss of a batch, the means to log, and each trained step's absolute TD error."""
-
-    def value_of(action: Tensor, q: Tensor) -> Tensor:
-        return q.gather(-1, action[..., None]).mean((-2, -1))
-
-    if args.reward_scale is None:  # the limit binds only on a reward that has come since the normaliser last moved
-        batch = batch._replace(reward=(batch.reward / agent.return_normaliser.std).clamp(-10, 10))
+    if args.reward_scale is None:
+        batch = batch._replace(reward=_scaled_rewards(batch, agent.return_normaliser, args))
     features = agent(batch.inputs, batch.state, batch.present)  # [L, B, F]
     q = agent.actor(features, batch.inputs.mask)  # [L, B, K, M]
     with torch.no_grad():  # double Q-learning: the agent picks the action and the target network values it
         target_q = agent.target.actor(agent.target(batch.inputs, batch.state, batch.present), batch.inputs.mask)
-        target = td_targets(batch, value_of(q.argmax(-1), target_q), args)
-    taken = value_of(batch.action, q)
+        target = td_targets(batch, target_q.gather(-1, q.argmax(-1, keepdim=True)).mean((-2, -1)), args)
+    taken = q.gather(-1, batch.action[..., None]).mean((-2, -1))
     loss = batch.weight * nn.functional.huber_loss(taken, target, reduction="none", delta=args.huber_delta)  # [L, B]
     logged = {"losses/td_loss": loss, "losses/q_values": taken}
 
     if args.aux_coef:
         change_known = batch.valid.clone()
         change_known[0] = False
-        floats, seen, changes = slice(agent.spaces.float_size), agent.encoder.normaliser, agent.change_normaliser
+        floats = slice(agent.spaces.float_size)
+        seen, changes = agent.encoder.normaliser, agent.change_normaliser
         statistics = [seen.mean[floats], seen.std[floats] ** 2, changes.mean, changes.std**2]  # the same in any batch
         change = aux_targets(batch.inputs.vector[..., floats], change_known, statistics)
         aux_loss = logged["losses/aux_loss"] = agent.aux_loss(features, change) * change_known
         loss = loss + args.aux_coef * aux_loss
 
     error = torch.where(batch.valid, taken.detach() - target, 0).abs()
-    return masked_mean(loss, batch.valid), _masked_means(logged, batch.valid), error
+    means = {tag: masked_mean(x.detach(), batch.valid) for tag, x in logged.items()}
+    return masked_mean(loss, batch.valid), means, error
 
 
 def update(agent: Agent, optimizer: torch.optim.Optimizer, replay: Replay, beta: float, args: Args) -> Counter[str]:
     """One optimiser step. Returns the figures to log, each summed over the trained steps."""
     batch, episodes = replay.sample(beta, next(agent.parameters()).device)
     loss, means, error = dqn_loss(agent, batch, args)
-    means["losses/grad_norm"] = optimise(optimizer, loss * _share_of_steps(batch.valid), args.max_grad_norm)
-    error, present, valid, *figures = _move([error, batch.present, batch.valid, *means.values()], _CPU)
+    steps = batch.valid.sum()
+    own_share = steps / all_sum(steps).clamp(min=1)  # under torchrun, so that each step weighs the same
+    means["losses/grad_norm"] = optimise(optimizer, loss * own_share, args.max_grad_norm)
+    means["audit/padding_fraction"] = 1 - batch.present.float().mean()
     if args.priority_alpha:
-        replay.prioritise(episodes, error, valid)
-    return _sums(dict(zip(means, figures, strict=True)), present, valid)
+        replay.prioritise(episodes, error, batch.valid)
+    sums = (steps * torch.stack([*means.values()])).tolist()
+    return Counter(dict(zip(means, sums, strict=True), steps=int(steps)))
+
+
+def optimise(optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float) -> Tensor:
+    """One optimiser step on the sum of every process's loss. Returns the gradient's norm before clipping."""
+    optimizer.zero_grad()
+    loss.backward()
+    grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    total = all_sum(torch.cat([grad.flatten() for grad in grads]))
+    if dist.is_initialized():
+        for grad, part in zip(grads, total.split([grad.numel() for grad in grads]), strict=True):
+            grad.copy_(part.view_as(grad))
+    norm = (total @ total).sqrt()
+    torch._foreach_mul_(grads, (max_norm / (norm + 1e-6)).clamp(max=1))  # clip_grad_norm_, at a third of its cost
+    optimizer.step()
+    return norm
+
+
+def _make_optimizer(parameters: list[nn.Parameter], args: Args) -> torch.optim.Optimizer:
+    return torch.optim.Adam(parameters, args.learning_rate, eps=1e-5, fused=True)
 
 
 @torch.no_grad()
 def update_target(agent: Agent, tau: float) -> None:
-    # The agent lists its own parameters first, then the target network's.
-    for online, target in zip(agent.parameters(), agent.target.parameters(), strict=False):
-        target.lerp_(online, tau)
+    targets: list[Tensor] = [*agent.target.parameters()]
+    torch._foreach_lerp_(targets, [*itertools.islice(agent.parameters(), len(targets))], tau)  # its own come first
 
 
-def _move_normalisers(agent: Agent, replay: Replay, seen: list[np.ndarray], running: Tensor, args: Args) -> None:
-    """Adds an iteration's steps to the statistics. `running` [N] carries each env's discounted return."""
-    agent.move_normaliser(torch.as_tensor(np.concatenate(seen), device=running.device))
-    vector, rewards, valid = _move(list(_newest(replay, max(len(seen), 2))), running.device)  # a change takes two
-    change = vector[..., : agent.spaces.float_size].diff(dim=0)
-    agent.change_normaliser.update(change[valid[:-1]])
+def _move_normalisers(agent: Agent, replay: Replay, seen: list[np.ndarray], args: Args) -> None:
+    device = agent.change_normaliser.mean.device
+    agent.move_normaliser(torch.as_tensor(np.concatenate(seen), device=device))
+    vector, valid = _move(_newest(replay, max(len(seen), 2), "vector"), device)  # a change takes two steps
+    change = vector[..., : agent.spaces.float_size].diff(dim=0)[valid[:-1]]
+    agent.change_normaliser.update(_tamed(change) if args.guard_inputs else change)
 
-    rewards, valid = rewards[-len(seen) :], valid[-len(seen) :]
-    returns = torch.empty_like(rewards)
-    for t in range(len(rewards)):
-        returns[t] = running.mul_(args.gamma).add_(rewards[t]).mul_(valid[t])
-    # No single reward reaches the loss's linear part, where a gamble would be valued at its median.
-    old, largest = copy.deepcopy(agent.return_normaliser), max(all_gather(np.abs(replay.arrays["reward"]).max()))
-    agent.return_normaliser.update(returns[valid], floor=float(largest))
-    if args.reward_scale is None and args.keep_outputs and old.count:  # Q-values are in the units of scaled rewards
-        for q_head in (
-            agent.actor.value,
-            agent.actor.advantage,
-            agent.target.actor.value,
-            agent.target.actor.advantage,
-        ):
-            _scale_outputs(q_head, old.std / agent.return_normaliser.std)
+
+def _centre_rewards(units: Normaliser, replay: Replay, gamma: float) -> bool:
+    """Sets the level and the scale of the replay's rewards. Returns whether anything is left once they are centred."""
+    reward, terminated, valid = (x.numpy() for x in _newest(replay, replay.rows, "reward", "terminated"))
+    # A constant in every value is worth `share` of itself a step, so taking that away changes no preference.
+    reward, share = reward[valid].astype(float), 1 - gamma * ~terminated[valid]
+    sums = [reward @ share, share @ share + 1e-30, share.clip(min=1e-3).sum() + 1e-30]
+    products, share_squares, horizons = np.sum(all_gather(sums), axis=0)
+    level = max(products / share_squares, 0)  # by least squares. Costs stay: they make DQN explore
+    centred = reward - level * share
+    largest, size = np.max(all_gather([np.abs(x).max(initial=0) for x in (centred, reward)]), axis=0)
+    deviation = math.sqrt(sum(all_gather(centred @ centred)) / horizons)  # of a horizon's rewards, summed
+    units.mean.fill_(level)
+    units.std.fill_(max(deviation, largest, 1e-5 * size + 1e-30))  # so no reward reaches the loss's linear part
+    return largest > 1e-5 * size
+
+
+def _scaled_rewards(batch: Batch, units: Normaliser, args: Args) -> Tensor:
+    """The limit binds only on a reward that has come since the scale last moved."""
+    if not args.centre_rewards:
+        return (batch.reward / units.std).clamp(-10, 10)
+    share = 1 - args.gamma * (~batch.terminated).double()
+    return ((batch.reward - units.mean * share) / units.std).clamp(-1, 1).float()
 
 
 def aux_targets(vector: Tensor, known: Tensor, statistics: Sequence[Tensor] = ()) -> Tensor:
     """Each entry's change since the step before, standardised by `statistics` or over the steps where it is `known`."""
     change = vector - vector.roll(1, 0)
-    mean, var, change_mean, change_var = statistics or [*moments(vector[known])[1:], *moments(change[known])[1:]]
-    # An entry that jumps about is a symbol or noise, and learning its changes would crowd out longer memories.
-    # A clock's change varies only by rounding, which standardising would blow up.
+    mean, var = statistics[:2] or moments(vector[known])[1:]
+    change_mean, change_var = statistics[2:] or moments(change[known])[1:]
+    # An entry that jumps about is a symbol or noise, and one whose change is constant is a clock. Neither is learned.
     smooth = (change_var < 0.5 * var) & (change_var > 1e-13 * (var + mean.square()))
     return torch.where(smooth, (change - change_mean) / change_var.sqrt(), 0).clamp(-10, 10)
 
@@ -496,22 +468,18 @@ class Agent(nn.Module):
         return self.actor.act(features, inputs.mask, noise, self.args.end_e), state
 
     def aux_loss(self, features: Tensor, change: Tensor) -> Tensor:
-        """The error in predicting how the observation has just changed. Only floats count; with none, it is 0.
-
-        Positions barely move in a step, so reward alone is slow to teach an LSTM to take their difference.
-        """
+        """Positions barely move in a step, so reward alone is slow to teach an LSTM to take their difference."""
         return (self.aux(features) - change[..., : self.spaces.float_size]).square().sum(-1) / self.aux.out_features
 
     def move_normaliser(self, vector: Tensor) -> None:
-        """Adds observations to the statistics. The first move replaces a mere guess, so only later ones are undone."""
-        old = copy.deepcopy(self.encoder.normaliser)
-        # With a deviation of 0.1 or more, a rare category is never clipped, and so its move can be undone too.
-        self.encoder.normaliser.update(
-            vector, floor=0.1 * self.args.keep_outputs * vector.new_tensor(self.spaces.is_bit)
-        )
-        if self.args.norm_obs and self.args.keep_outputs and old.count:
-            self.encoder.undo_move(old)
-            self.target.encoder.undo_move(old)
+        normaliser, guard = self.encoder.normaliser, self.args.guard_inputs
+        vector = _tamed(vector) if guard else vector
+        if self.args.keep_outputs:
+            _move_and_undo([self.encoder, self.target.encoder], vector, self.spaces)
+        else:
+            normaliser.update(vector, floor_of_mean=0 if guard else 1e-7)
+        if guard and self.args.norm_obs:  # an entry that has never varied is untrained, so it must have no effect
+            _linear_layers(self.encoder.mix)[0].weight.detach()[:, : vector.shape[1]] *= normaliser.std > 1e-17
 
 
 class Encoder(nn.Module):
@@ -536,7 +504,7 @@ class Encoder(nn.Module):
 
     @torch.no_grad()
     def undo_move(self, old: Normaliser) -> None:
-        """Adjusts the first layer, so that its output is what it was with the `old` statistics."""
+        """For --keep-outputs: adjusts the first layer, so that its output is what it was with the `old` statistics."""
         new, layer = self.normaliser, _linear_layers(self.mix)[0]
         weight, growth = layer.weight[:, : len(new.mean)], new.std / old.std
         # An entry that grows more than that was constant or clipped, and had no scale that is worth keeping.
@@ -545,11 +513,9 @@ class Encoder(nn.Module):
 
 
 class Memory(nn.Module):
-    """The LSTM, and the only code that knows what a state holds. To use another recurrent core, change this class.
+    """The LSTM, and the only code that knows what a state holds. To use another recurrent core, change this class."""
 
-    A state has any `state_shape`. Episodes start from zeros, or from a buffer named `initial_state` if there is one.
-    """
-
+    # A state has any `state_shape`. Episodes start from zeros, or from a buffer named `initial_state` if there is one.
     def __init__(self, inputs: int, args: Args) -> None:
         super().__init__()
         self.rnn = nn.LSTM(inputs, args.lstm_size, args.lstm_layers)
@@ -582,7 +548,8 @@ class DuelingActor(nn.Module):
 
     def __init__(self, sizes: np.ndarray, args: Args) -> None:
         super().__init__()
-        self.shape, self.value_gain = (len(sizes), int(sizes.max())), args.value_gain
+        self.shape = (len(sizes), int(sizes.max()))
+        self.value_gain = args.value_gain
         self.advantage = head(args.lstm_size, math.prod(self.shape), 0.01, args.layer_norm)
         self.value = head(args.lstm_size, 1, 0.01, args.layer_norm)
 
@@ -593,10 +560,8 @@ class DuelingActor(nn.Module):
         return torch.where(mask, self.value_gain * self.value(features)[..., None] + advantage - mean, -math.inf)
 
     def noise(self, envs: int, hold: int) -> Iterator[Tensor]:
-        """Uniform numbers [N, K, 1 + M] for each step. An env keeps its own for `hold` steps on average.
-
-        Lone random actions are undone at the next step, so a lander that hovers would never find the ground.
-        """
+        """Uniform numbers [N, K, 1 + M] for each step. An env keeps its own for `hold` steps on average."""
+        # Lone random actions are undone at the next step, so a lander that hovers would never find the ground.
         noise = torch.rand(1, envs, self.shape[0], 1 + self.shape[1])
         while True:  # many steps at a time, to spare a GPU the transfers
             last, noise = noise[-1], torch.rand(16, *noise.shape[1:])
@@ -670,6 +635,14 @@ class Normaliser(nn.Module):
         var = (1 - share) * self.std.double() ** 2 + share * var + share * (1 - share) * shift**2
         self.mean += share * shift
         self.std.copy_(var.sqrt().clamp(min=floor).clamp(min=floor_of_mean * self.mean.abs() + 1e-18))
+
+
+def _tamed(x: Tensor) -> Tensor:
+    """Draws wild rows in toward the middle nine tenths, or one bad reading would spoil the statistics for good."""
+    if not x.numel():
+        return x
+    low, high = (x.kthvalue(k, dim=0).values for k in (1 + len(x) // 20, len(x) - len(x) // 20))
+    return torch.where(low < high, x.clamp(low - 3 * (high - low), high + 3 * (high - low)), x)
 
 
 # ---- The env ----
@@ -758,20 +731,46 @@ class Runner:
         _check_finite(source, x, self.global_step)
 
 
-# ---- Plumbing that is particular to this script ----
+# ---- Options that are off by default, and what only old checkpoints need ----
 
 # What a setting was before it existed, for checkpoints that lack it.
 _OLD_SETTINGS = dict(keep_outputs=False, encoder_blocks=0, layer_norm=False, huber_delta=1.0)
-_OLD_SETTINGS |= dict(value_gain=1.0, cut_targets=False)
+_OLD_SETTINGS |= dict(value_gain=1.0, cut_targets=False, guard_inputs=False, centre_rewards=False)
+
+
+def _scale_without_centring(agent: Agent, replay: Replay, steps: int, running: Tensor, args: Args) -> None:
+    """--no-centre-rewards: the scale is the deviation of the return, which `running` [N] carries, or the top reward."""
+    rewards, valid = _move(_newest(replay, steps, "reward"), running.device)
+    returns = torch.empty_like(rewards)
+    for t in range(len(rewards)):
+        returns[t] = running.mul_(args.gamma).add_(rewards[t]).mul_(valid[t])
+    old = copy.deepcopy(agent.return_normaliser)
+    agent.return_normaliser.update(returns[valid], floor=float(max(all_gather(np.abs(replay.arrays["reward"]).max()))))
+    if args.reward_scale is None and args.keep_outputs and old.count:  # Q-values are in the units of scaled rewards
+        for q_head in [*agent.actor.children(), *agent.target.actor.children()]:
+            _scale_outputs(q_head, old.std / agent.return_normaliser.std)
+
+
+def _move_and_undo(encoders: list[Encoder], vector: Tensor, spaces: Spaces) -> None:
+    """--keep-outputs (van Hasselt et al. 2016). The first move replaces a mere guess, so it is not undone."""
+    old = copy.deepcopy(encoders[0].normaliser)
+    # With a deviation of 0.1 or more, a rare category is never clipped, and so its move can be undone too.
+    encoders[0].normaliser.update(vector, floor=0.1 * vector.new_tensor(spaces.is_bit))
+    for encoder in encoders:
+        if encoder.norm_obs and old.count:
+            encoder.undo_move(old)
+
+
+# ---- Plumbing that is particular to this script ----
 
 
 class Spaces:
     """Turns an env's observations into the agent's inputs, and the agent's actions into the env's."""
 
-    def __init__(self, parts: list[Part], action: Part, prev_reward: bool, masked: bool) -> None:
+    def __init__(self, parts: list[Part], action: Part, prev_reward: bool, masked: bool, prev_action: bool = True):
         self.parts, self.action, self.prev_reward, self.masked = parts, action, prev_reward, masked
         self.choices = np.arange(action.sizes.max()) < action.sizes[:, None]  # [K, M]; narrow factors are padded
-        self.prev_action = True
+        self.prev_action = prev_action
         self.reports_score = False  # whether the env says in info["episode"] when a game is over
         self.images = [part.shape for part in parts if part.kind == "image"]
         self.is_bit = [part.kind != "real" for part in parts if part.kind != "image" for _ in range(part.sizes.sum())]
@@ -832,9 +831,7 @@ class Spaces:
 def _make_spaces(parts: list[Part], action: Part, args: Args, masked: bool) -> Spaces:
     if action.kind == "real":
         raise RunError("DQN needs discrete actions, and these are a Box. Use ppo_lstm.py")
-    spaces = Spaces(parts, action, args.prev_reward, masked)
-    spaces.prev_action = args.prev_action
-    return spaces
+    return Spaces(parts, action, args.prev_reward, masked, args.prev_action)
 
 
 def _mask_notice(source: str | None) -> str | None:
@@ -899,9 +896,6 @@ def _flat_mask(mask: Any) -> np.ndarray:
     return np.ravel([] if mask is None else mask)
 
 
-_OUTCOME = ["action", "reward", "terminated", "explored"]
-
-
 def replay_layout(agent: Agent) -> dict[str, tuple[tuple[int, ...], Any]]:
     """The shape and type of what the replay keeps for a step. The last three are for an episode."""
     spaces = agent.spaces
@@ -916,11 +910,8 @@ def replay_layout(agent: Agent) -> dict[str, tuple[tuple[int, ...], Any]]:
         "state": (agent.memory.state_shape, np.float32),
         "action": ((len(spaces.choices),), np.int64),
         "reward": ((), np.float32),
-        "terminated": ((), bool),
-        "explored": ((), bool),
-        "episode": ((), np.int64),
-        "first": ((), np.int64),
-        "last": ((), np.int64),
+        **dict.fromkeys(["terminated", "explored"], ((), bool)),
+        **dict.fromkeys(["episode", "first", "last"], ((), np.int64)),
         "priority": ((), np.float64),
     }
 
@@ -962,13 +953,12 @@ class _Ring(dict[str, np.ndarray]):
         return [torch.from_numpy(take(name)) for name in names]
 
 
-def _newest(replay: Replay, steps: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Vectors, rewards and `valid` [T, N] of the steps that the last `steps` additions have completed."""
+def _newest(replay: Replay, steps: int, *names: str) -> list[Tensor]:
+    """Those fields, and then `valid`, [T, N] of the steps that the last `steps` additions have completed."""
     t = np.arange(max(replay.time - 1 - steps, replay.time - replay.rows + 1, 0), replay.time - 1)[:, None]
     rows, env = t % replay.rows, np.arange(replay.args.num_envs)
-    episode = replay.arrays["episode"][rows, env]
-    vector, reward = replay.arrays.read(["vector", "reward"], rows, env)
-    return vector, reward, torch.from_numpy(t < replay.arrays["last"][episode, env])
+    last = replay.arrays["last"][replay.arrays["episode"][rows, env], env]
+    return [*replay.arrays.read(names, rows, env), torch.from_numpy(t < last)]
 
 
 def replay_path(folder: Path) -> Path:
@@ -1006,8 +996,9 @@ class _Clock:
     """Counts env steps over all processes, and says what is due. Nothing is, until the warm-up is over."""
 
     def __init__(self, run: Run, replay: Replay) -> None:
-        args, self.processes = run.args, len(all_gather(None))
-        self.args, self.device, self.before, self.step = args, run.device, run.global_step, run.global_step
+        self.args = args = run.args
+        self.processes, self.device = len(all_gather(None)), run.device
+        self.before = self.step = run.global_step
         default = min(5000, args.total_timesteps // 4, args.buffer_size // 4)  # a smoke run must reach an update
         self.learning_starts = default if args.learning_starts is None else args.learning_starts
         envs = args.num_envs * self.processes
@@ -1026,33 +1017,16 @@ class _Clock:
             yield self.step / self.args.total_timesteps
 
     def advance(self, steps: int) -> None:
-        if self.processes > 1:
-            steps = int(all_sum(torch.tensor(steps, device=self.device)))
-        self.before, self.step = self.step, self.step + steps
+        total = int(all_sum(torch.tensor(steps, device=self.device))) if self.processes > 1 else steps
+        self.before, self.step = self.step, self.step + total
 
     def times_due(self, period: int) -> int:
         return times_due(period * self.processes, self.before, self.step) if self.before >= self.first_update else 0
 
 
-def _to_numpy(tensors: dict[str, Tensor]) -> dict[str, np.ndarray]:
-    return {name: x.cpu().numpy() for name, x in tensors.items()}
-
-
-def standardise(x: Tensor, valid: Tensor) -> Tensor:
+def standardise(x: Tensor, valid: Tensor, floor: float = 0.0) -> Tensor:
     _, mean, var = moments(x[valid])
-    return (x - mean) / (var.sqrt() + 1e-8)
-
-
-def _share_of_steps(valid: Tensor) -> Tensor:
-    """This process's part of all that are trained, so that each step weighs the same."""
-    steps = valid.sum()
-    return steps / all_sum(steps).clamp(min=1)
-
-
-def _sums(means: dict[str, Tensor], present: Tensor, valid: Tensor) -> Counter[str]:
-    figures = {tag: float(mean) for tag, mean in means.items()} | {"audit/padding_fraction": 1 - present.numpy().mean()}
-    steps = int(valid.sum())
-    return Counter({tag: mean * steps for tag, mean in figures.items()} | {"steps": steps})
+    return (x - mean) / (var.sqrt() + max(floor, 1e-8))
 
 
 def _means(sums: Counter[str]) -> dict[str, float]:
@@ -1070,17 +1044,12 @@ def check_buffer(agent: Agent, args: Args) -> None:
 
 
 def _check_own_args(args: Args) -> None:
-    """The place for a rule that ties several flags together."""
     if (args.learning_starts or 0) > args.buffer_size:
         raise RunError(f"--learning-starts {args.learning_starts} is more than --buffer-size {args.buffer_size} holds")
     if args.reward_scale is None and math.isinf(args.huber_delta):
         raise RunError("--huber-delta inf needs a --reward-scale, because without one it scales the rewards")
     if args.buffer_size < 2 * args.num_envs:
         raise RunError(f"--buffer-size must hold two steps of each env, so at least {2 * args.num_envs}")
-
-
-def _make_optimizer(parameters: list[nn.Parameter], args: Args) -> torch.optim.Optimizer:
-    return torch.optim.Adam(parameters, args.learning_rate, eps=1e-5, fused=True)
 
 
 def _run_training(run: Run) -> None:
@@ -1091,11 +1060,9 @@ def _run_training(run: Run) -> None:
         learn(run, runner, replay)
 
 
-# ======================================================================================================================
-# The harness: nothing below here is the algorithm. It is the same text in all four scripts.
-# ======================================================================================================================
+# ======== The harness: nothing below here is the algorithm. It is the same text in all four scripts. ========
 
-CHECKPOINT_FORMAT = 2
+CHECKPOINT_FORMAT = 3
 _CPU = torch.device("cpu")
 _UNSAVED = "<unsaved> "
 
@@ -1131,36 +1098,31 @@ def flag_type(name: str, kind: type, parse: Any) -> Any:
     )
 
 
-class _Limit(NamedTuple):
-    wanted: str
-    holds: Callable[[Any], bool]
-
-
-# The types of flags. `check_args` holds each flag to the limits in its type.
+# The types of flags. `check_args` holds each flag to the limits in its type, each a description and a test.
 Json = Annotated[dict[str, Any], flag_type("JSON", dict, parse_json)]
-Count = Annotated[int, flag_type("INT", int, parse_count), _Limit("at least 0", lambda x: x >= 0)]  # takes 1e6 too
-Size = Annotated[int, flag_type("INT", int, parse_count), _Limit("at least 1", lambda x: x >= 1)]
-Weight = Annotated[float, _Limit("finite and at least 0", lambda x: 0 <= x < math.inf)]
-Positive = Annotated[float, _Limit("above 0", lambda x: x > 0)]
-_Factor = Annotated[float, _Limit("at least 1", lambda x: x >= 1)]
-Share = Annotated[float, _Limit("between 0 and 1", lambda x: 0 <= x <= 1)]
-Rate = Annotated[Share, _Limit("above 0", lambda x: x > 0)]
+Count = Annotated[int, flag_type("INT", int, parse_count), ("at least 0", lambda x: x >= 0)]  # takes 1e6 too
+Size = Annotated[int, flag_type("INT", int, parse_count), ("at least 1", lambda x: x >= 1)]
+Weight = Annotated[float, ("finite and at least 0", lambda x: 0 <= x < math.inf)]
+Positive = Annotated[float, ("above 0", lambda x: x > 0)]
+_Factor = Annotated[float, ("at least 1", lambda x: x >= 1)]
+Share = Annotated[float, ("between 0 and 1", lambda x: 0 <= x <= 1)]
+Rate = Annotated[Share, ("above 0", lambda x: x > 0)]
 
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _limits(hint: Any) -> list[_Limit]:
-    return [hint] if isinstance(hint, _Limit) else [limit for part in get_args(hint) for limit in _limits(part)]
+def _limits(hint: Any) -> list[tuple[str, Callable[[Any], bool]]]:
+    return [hint] if isinstance(hint, tuple) else [limit for part in get_args(hint) for limit in _limits(part)]
 
 
 def check_args(args: Args) -> None:
     hints = get_type_hints(type(args), include_extras=True)
     for name, value in _settings(args).items():
-        for limit in _limits(hints[name]):
-            if value is not None and not limit.holds(value):
-                raise RunError(f"{_flag(name)} must be {limit.wanted}, not {value}")
+        for wanted, holds in _limits(hints[name]):
+            if value is not None and not holds(value):
+                raise RunError(f"{_flag(name)} must be {wanted}, not {value}")
         if hints[name] == list[str] and isinstance(value, str):
             raise RunError(f"{name} must be a list, such as [{value!r}]")
     if args.vector_mode not in ("sync", "async", "native"):
@@ -1175,10 +1137,8 @@ def check_args(args: Args) -> None:
 
 
 def _note_given(args: Any, values: tuple[Any, ...], named: dict[str, Any]) -> Any:
-    """Notes which settings were passed: those win over a checkpoint's, even when they equal the defaults.
-
-    `dataclasses.replace` passes what it changes, and then the other fields in their order, which begins with `given`.
-    """
+    """Notes which settings were passed: those win over a checkpoint's, even when they equal the defaults."""
+    # `dataclasses.replace` passes what it changes, and then the other fields in their order, which begins with `given`.
     by_position = [f.name for f in fields(args) if not f.kw_only][: len(values)]
     by_name = itertools.takewhile(lambda name: name != "given", named)
     args.given = {*named.get("given", ()), *by_position, *by_name}
@@ -1218,6 +1178,7 @@ def saved_args(checkpoint: dict[str, Any], evaluating: bool) -> Args:
 _ENV_SETTINGS = ["env_id", "env_kwargs", "env_wrapper", "frame_stack"]
 _BUILT_IN = ["lstm_size", "lstm_layers", "encoder_blocks", "layer_norm", "frame_stack", "prev_reward", "prev_action"]
 _BUILT_IN += ["noise_correlation", "norm_obs", "norm_reward", "reward_scale", "huber_delta", "value_gain"]
+_BUILT_IN += ["centre_rewards", "norm_memory"]
 
 
 def _changed(args: Args, saved: dict[str, Any], names: Sequence[str]) -> str:
@@ -1290,26 +1251,6 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return count, mean, all_sum((x - mean).square().sum(0)) / count.clamp(min=1)
 
 
-def optimise(optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float) -> Tensor:
-    """One optimiser step on the sum of every process's loss. Returns the gradient's norm before clipping."""
-    optimizer.zero_grad()
-    loss.backward()
-    grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-    total = all_sum(torch.cat([grad.flatten() for grad in grads]))
-    if dist.is_initialized():
-        for grad, part in zip(grads, total.split([grad.numel() for grad in grads]), strict=True):
-            grad.copy_(part.view_as(grad))
-    norm = (total @ total).sqrt()
-    torch._foreach_mul_(grads, (max_norm / (norm + 1e-6)).clamp(max=1))  # clip_grad_norm_, at a third of its cost
-    optimizer.step()
-    return norm
-
-
-@torch.no_grad()
-def _masked_means(figures: dict[str, Tensor], valid: Tensor) -> dict[str, Tensor]:
-    return dict(zip(figures, masked_mean(torch.stack([*figures.values()]), valid), strict=True))
-
-
 def _choose_device(args: Args) -> torch.device:
     torch.set_num_threads(args.torch_threads)
     # With TF32, acting and learning would round differently.
@@ -1376,11 +1317,9 @@ def set_random_state(state: dict[str, Any]) -> None:
 
 
 class _EnvCaller:
-    """Calls an env apart from the learner: with autograd on, and with a state of its own for torch's generator.
+    """Calls an env apart from the learner: with autograd on, and with a state of its own for torch's generator."""
 
-    The learner draws from that generator alone, on the CPU, so an env may seed or use any global one.
-    """
-
+    # The learner draws from that generator alone, on the CPU, so an env may seed or use any global one.
     def __init__(self, seed: int) -> None:
         self.state = torch.Generator().manual_seed(seed + 1).get_state()
 
@@ -1448,12 +1387,6 @@ def find_env(env_id: str) -> gym.envs.registration.EnvSpec:
     return gym.registry[name]
 
 
-_OLD_API = (
-    "the env has gym's old interface: subclass gymnasium.Env, return (obs, info) from reset(*, seed, options) and "
-    "(obs, reward, terminated, truncated, info) from step, or wrap it with the package shimmy"
-)
-
-
 @contextmanager
 def explain_env_errors() -> Iterator[None]:
     """Missing packages, wrong arguments and gym's old interface get a message. Bugs in an env keep their traceback."""
@@ -1468,7 +1401,8 @@ def explain_env_errors() -> Iterator[None]:
         if isinstance(error, ImportError):
             raise RunError(f"{error}: pip install {error.name}" if error.name else str(error)) from None
         if re.search(r"to unpack|cannot unpack|keyword argument '(seed|options)'$|Gym is incompatible", str(error)):
-            raise RunError(_OLD_API) from None
+            returns = "(obs, info) from reset(*, seed, options) and five values from step, or use the package shimmy"
+            raise RunError(f"the env has gym's old interface: subclass gymnasium.Env and return {returns}") from None
         if "got an unexpected keyword argument" in str(error):
             raise RunError(f"the env refuses an argument from --env-kwargs or --capture-video: {error}") from None
         raise
@@ -1481,14 +1415,8 @@ class _RecordFirstEpisode(gym.wrappers.RecordVideo):
         return super().reset(**kwargs)
 
 
-def _check_saved(kwargs: dict[str, Any]) -> None:
-    if names := [name for name, value in kwargs.items() if _UNSAVED in repr(value)]:
-        raise RunError(f"a checkpoint cannot hold the env's argument {names[0]!r}: give it again, in env_kwargs")
-
-
 def _make_base_env(env_id: str, video_dir: Path | None, kwargs: dict[str, Any]) -> gym.Env:
     spec = find_env(env_id)
-    _check_saved(kwargs)
     if "id" in kwargs:  # `gym.make` has an argument of that name
         spec = replace(spec, kwargs=spec.kwargs | {"id": kwargs.pop("id")})
     if video_dir:  # only then, because some envs refuse the argument
@@ -1523,12 +1451,10 @@ def _stack_frames(env: gym.Env, frames: int) -> gym.Env:
 
 
 class _ForVectorEnv(gym.Wrapper):
-    """Makes a step safe to batch. The reward becomes a float, and `info`, in which any type may change, stays whole.
+    """Makes a step safe to batch. The reward becomes a float, and `info`, in which any type may change, stays whole."""
 
-    An ending that a score-keeping wrapper does not report may be a lost life or a time limit: the next reset tells.
-    So info["_game"] is None at that ending. If the reset begins a new game, it is then the ending's info and report.
-    """
-
+    # An ending that a score-keeping wrapper does not report may be a lost life or a time limit: the next reset tells.
+    # So info["_game"] is None at that ending. If the reset begins a new game, it is then the ending's info and report.
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         while isinstance(env, gym.Wrapper) and type(env).__name__ not in ("RecordEpisodeStatistics", "Monitor"):
@@ -1608,7 +1534,6 @@ def _make_native_envs(args: Args) -> VectorEnv:
         raise RunError(f"{args.env_id} has no vector implementation of its own: use --vector-mode sync or async")
     if args.env_wrapper or args.frame_stack > 1:
         raise RunError("--vector-mode native cannot apply --env-wrapper or --frame-stack: use sync or async")
-    _check_saved(args.env_kwargs)
     with explain_env_errors():
         envs = gym.make_vec(spec, args.num_envs, "vector_entry_point", **args.env_kwargs)
     if envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP) != AutoresetMode.NEXT_STEP:
@@ -1618,6 +1543,8 @@ def _make_native_envs(args: Args) -> VectorEnv:
 
 def make_envs(args: Args, video_dir: Path | None = None, whole_info: bool = False) -> VectorEnv:
     """With `whole_info`, as in training and evaluation, gymnasium does not batch the infos: see `Runner.infos`."""
+    if names := [name for name, value in args.env_kwargs.items() if _UNSAVED in repr(value)]:
+        raise RunError(f"a checkpoint cannot hold the env's argument {names[0]!r}: give it again, in env_kwargs")
     if args.vector_mode == "native":
         return _make_native_envs(args)
     if (spec := find_env(args.env_id)).entry_point is None:
@@ -1718,7 +1645,7 @@ def _name(path: list[str | int]) -> str:
 
 def _leaf(part: Part, obs: Any) -> np.ndarray:
     try:
-        return np.asarray(reduce(operator.getitem, part.path, obs))
+        return np.asarray(reduce(lambda x, key: x[key], part.path, obs))
     except (LookupError, TypeError, ValueError):
         raise RunError(f"{_name(part.path)} is missing, or is no array of shape {tuple(part.shape)}") from None
 
@@ -1758,10 +1685,9 @@ def _describe_picture(space: Box, path: list[str | int]) -> Part | None:
 def find_parts(space: gym.Space, path: list[str | int]) -> list[Part]:
     """The leaves of an observation space."""
     match space:
-        case gym.spaces.Dict():
-            return [part for key, child in space.items() for part in find_parts(child, [*path, key])]
-        case gym.spaces.Tuple():
-            return [part for key, child in enumerate(space) for part in find_parts(child, [*path, key])]
+        case gym.spaces.Dict() | gym.spaces.Tuple():
+            children: Any = space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space)
+            return [part for key, child in children for part in find_parts(child, [*path, key])]
         case Box():
             return [_describe_picture(space, path) or describe(space, path)]
         case Discrete() | MultiDiscrete() | MultiBinary():
@@ -1825,7 +1751,7 @@ def _try_one_env(args: Args) -> tuple[gym.Space, gym.Space, Any, str | None, boo
         with explain_env_errors():
             obs, info = env.env.reset(seed=0)
             if not isinstance(info, dict):
-                raise RunError(_OLD_API)
+                raise ValueError("reset has no (obs, info) to unpack")
             obs = copy.deepcopy(obs)
             if not (mask := _mask_source(env, obs, info)):  # with one, a random action might be illegal
                 env.step(copy.deepcopy(env.action_space).sample())
@@ -1877,8 +1803,7 @@ def _announce(agent: Agent) -> None:
 def _check_shapes(parts: list[Part], obs: Any, n: int) -> None:
     """Axes of length 1 may come and go, so one observation is a batch too. Any other change scrambles the entries."""
     for part in parts:
-        found = _leaf(part, obs)
-        if found.squeeze().shape != tuple(size for size in [n, *part.shape] if size != 1):
+        if (found := _leaf(part, obs)).squeeze().shape != tuple(size for size in [n, *part.shape] if size != 1):
             shape = found.shape[1:] if n > 1 else found.shape
             raise RunError(f"{_name(part.path)} must have shape {tuple(part.shape)}, not {shape}")
 
@@ -1928,10 +1853,9 @@ def _linear_layers(module: nn.Module) -> list[nn.Linear]:
     return [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
 
 
-@torch.no_grad()
 def _scale_outputs(module: nn.Module, factor: Tensor) -> None:
     for parameter in _linear_layers(module)[-1].parameters():
-        parameter.mul_(factor)
+        parameter.detach().mul_(factor)
 
 
 class _NoMemory(nn.Module):
@@ -2094,10 +2018,11 @@ class _Evaluation:
         compared = [traces[0] for traces in of_envs] if len(of_envs) > 1 else of_envs[0]
         if len(compared) > 1 and len(set(compared)) == 1:
             say("warning: the evaluation repeats its episodes: the env ignores its seed, or has nothing random")
-        if self.agent.args.norm_obs and (share := self.clipped.max(initial=0) / self.steps) > 0.05:
+        shares = np.where(self.agent.spaces.is_bit, 0, self.clipped / self.steps)  # a rare category always is
+        if self.agent.args.norm_obs and (share := shares.max(initial=0)) > 0.05:
             parts = [part for part in self.agent.spaces.parts if part.kind != "image"]
             names = [f"{_name(p.path)}[{i}]" for p in parts for i in np.arange(len(p.sizes)).repeat(p.sizes)]
-            say(f"warning: {names[self.clipped.argmax()]} is clipped on {share:.0%} of steps, unlike in training")
+            say(f"warning: {names[shares.argmax()]} is clipped on {share:.0%} of steps, unlike in training")
 
 
 def evaluate(agent: Agent, args: Args, memory: bool = True, video_dir: Path | None = None) -> np.ndarray:
@@ -2105,13 +2030,10 @@ def evaluate(agent: Agent, args: Args, memory: bool = True, video_dir: Path | No
     return _Evaluation(agent, memory).play(args, video_dir=video_dir)
 
 
-_SCORES = [f"eval_return_{name}" for name in ("mean", "std", "no_memory", "sampled")]
-_SCORES += ["eval_returns", "eval_episodes_cut"]
-
-
 def _final_scores(agent: Agent, args: Args, video_dir: Path | None) -> dict[str, Any]:
+    names = ["return_mean", "return_std", "return_no_memory", "return_sampled", "returns", "episodes_cut"]
     if not args.eval_episodes or rank() > 0:
-        return dict.fromkeys(_SCORES)
+        return {f"eval_{name}": None for name in names}
     returns = (greedy := _Evaluation(agent)).play(args, video_dir=video_dir)
     wiped = evaluate(agent, args, memory=False).mean()
     sampled = _Evaluation(agent, explore=True).play(args).mean()
@@ -2121,7 +2043,7 @@ def _final_scores(agent: Agent, args: Args, video_dir: Path | None) -> dict[str,
     line = f"greedy return {returns.mean():.4g} +/- {returns.std():.3g} over {len(returns)} episodes"
     say(f"{line}; {sampled:.4g} with sampled actions; {wiped:.4g} with memory wiped")
     figures = [x.tolist() for x in (returns.mean(), returns.std(), wiped, sampled, returns)]
-    scores = dict(zip(_SCORES, [*figures, cut], strict=True))
+    scores = {f"eval_{name}": figure for name, figure in zip(names, [*figures, cut], strict=True)}
     if successes := [episode.success for episode in greedy.episodes if episode.success is not None]:
         scores["eval_success_rate"] = sum(successes) / (len(successes) + cut)
     return scores
@@ -2155,10 +2077,8 @@ def _snapshot(agent: Agent, optimizer: torch.optim.Optimizer, args: Args, progre
 
 @contextmanager
 def exit_on_signals(after_block: bool = False) -> Iterator[list[int]]:
-    """Turns the first Ctrl-C, SIGTERM or hang-up into SystemExit, or with `after_block` holds it back until then.
-
-    Yields the signals caught so far, because a bare `except` or a `__del__` can swallow the exception.
-    """
+    """Turns the first Ctrl-C, SIGTERM or hang-up into SystemExit, or with `after_block` holds it back until then."""
+    # Yields the signals caught so far, because a bare `except` or a `__del__` can swallow the exception.
     caught: list[int] = []
 
     def handle(number: int, _: Any) -> None:
@@ -2218,8 +2138,8 @@ def load_checkpoint(path: str | Path) -> dict[str, Any]:
 
 
 def load_weights(agent: Agent, checkpoint: dict[str, Any]) -> None:
-    # Older files lack the statistics of changes, and DQN's those of returns. Only learning reads them.
-    weights = {name: x for name, x in agent.state_dict().items() if "_normaliser." in name} | checkpoint["agent"]
+    # Older files lack some statistics of changes and rewards. Only learning reads them.
+    weights = {k: x for k, x in agent.state_dict().items() if "_normaliser." in k or "_sums" in k} | checkpoint["agent"]
     changed = _changed(agent.args, checkpoint["args"], _BUILT_IN)
     try:
         agent.load_state_dict(weights)
@@ -2232,10 +2152,9 @@ def load_weights(agent: Agent, checkpoint: dict[str, Any]) -> None:
 
 def _load_optimizer(optimizer: torch.optim.Optimizer, checkpoint: dict[str, Any], args: Args) -> None:
     now, then = optimizer.state_dict(), checkpoint["optimizer"]
-    if [group["params"] for group in now["param_groups"]] != [group["params"] for group in then["param_groups"]]:
-        say("the optimiser starts afresh, because other parameters are trained than in the checkpoint")
-    elif changed := _changed(args, checkpoint["args"], ["whiten"]):
-        say(f"the optimiser starts afresh, because the checkpoint's has {changed}")
+    sizes = [[group["params"] for group in state["param_groups"]] for state in (now, then)]
+    if sizes[0] != sizes[1] or _changed(args, checkpoint["args"], ["whiten"]):
+        say("the optimiser starts afresh, because the checkpoint's trained other parameters or had another --whiten")
     else:
         optimizer.load_state_dict(then)
 
@@ -2362,6 +2281,8 @@ def _build_agent(args: Args, checkpoint: dict[str, Any] | None) -> Agent:
     check_memory(32 * inputs * args.lstm_size, "--lstm-size")  # each weight has a gradient, two moments and copies
     seed_everything(args.seed)
     agent = Agent(spaces, args)
+    if any(name.endswith("memory.initial_state") for name, _ in agent.named_parameters()):
+        raise RunError("a parameter named initial_state would never train: see docs/forking.md for a learned one")
     if checkpoint:
         load_weights(agent, checkpoint)
     agent.load_state_dict(all_gather(agent.state_dict())[0])  # machines may round differently
@@ -2431,6 +2352,8 @@ def times_due(period: int, before: int, after: int) -> int:
 class Run:
     """Keeps a run's clock: counts its steps, and says when to save, evaluate and log. Only rank 0 writes."""
 
+    good_step = 0  # that of the last good state
+
     def __init__(self, args: Args, cleanup: ExitStack) -> None:
         self.args, self.checkpoint = resolve_args(args)
         self.device = _choose_device(self.args)
@@ -2462,10 +2385,6 @@ class Run:
     def good_state(self) -> bytes:
         torch.save(self._good, buffer := io.BytesIO())
         return buffer.getvalue()
-
-    @property
-    def good_step(self) -> int:
-        return self._good["global_step"]
 
     @contextmanager
     def training(self) -> Iterator[Runner]:
@@ -2508,7 +2427,7 @@ class Run:
     def keep_state(self) -> None:
         """Holds the checkpoint in memory, so that an update that fails or is interrupted never reaches the disk."""
         progress = {"global_step": self.global_step, "train_seconds": self.train_seconds}
-        self._good = _snapshot(self.agent, self.optimizer, self.args, progress)
+        self._good, self.good_step = _snapshot(self.agent, self.optimizer, self.args, progress), self.global_step
 
     def save(self) -> None:
         if self._was_over:  # nothing was learned, so other settings must not replace those that trained the weights

@@ -11,12 +11,12 @@
     python ppo_lstm.py --resume runs/NAME/checkpoint.pt --total-timesteps 2e6
     python ppo_lstm.py --evaluate runs/NAME/checkpoint.pt --capture-video
 
-The file, from what you will change most to what you need not read:
+The same learner, to read whole, is in short/. This file, from what you will change most to what you need not read:
     Args           every flag
     The algorithm  learn, collect, gae, make_minibatches, ppo_loss, update
-    The network    Agent, Encoder, Memory, the heads, the optimiser
+    The network    Agent, Encoder, Memory, the heads
     The env        make_env, Runner
-    Plumbing       then the harness, which is the same in all four scripts
+    The rest       options that are off by default, plumbing, and the harness, which is the same in all four scripts
 
 Shapes: T steps in a rollout, N envs, L steps in a sequence, B sequences, D entries in the observation vector,
 P pixels, H LSTM units, F features, K factors in an action, M choices in the widest factor.
@@ -25,17 +25,15 @@ Envs reset on the step after an episode ends. That idle step shows the final obs
 `valid[t] = not (terminated[t - 1] or truncated[t - 1])`. Idle steps and padding leave every mean through `masked_mean`.
 
 Departures from textbook PPO (Schulman et al. 2017), each with its source and what turns it off:
+- Observations and rewards are normalised (Engstrom et al. 2020): --no-norm-obs --no-norm-reward
+- Rewards are centred (after Naik et al. 2024): --no-centre-rewards
 - The previous action is an input (Wang et al. 2016): --no-prev-action
 - An auxiliary head predicts the observation's last change (after Jaderberg et al. 2017): --aux-coef 0
-  Its targets have running statistics, and its loss is an absolute error: --no-steady-aux
-- The LSTM's gates start with a spread of time scales (Tallec and Ollivier 2018): --gate-horizon 0
-- A residual block in the encoder, LayerNorm in the heads (after Lee et al. 2025): --encoder-blocks 0 --no-layer-norm
-- Observations and rewards are normalised (Engstrom et al. 2020): --no-norm-obs --no-norm-reward
-- When a normaliser moves, the layer beside it undoes the move (van Hasselt et al. 2016): --no-keep-outputs
 - The critic's targets look further ahead than the advantages do (Aitchison and Sweetser 2022): --value-horizon 1
-- Adam works on each layer's whitened inputs (after Vyas et al. 2024 and Desjardins et al. 2015): --no-whiten
-- A Gaussian's mean leans on the previous action (after Korenkevych et al. 2019): --noise-correlation 0
-- Its deviation is brought down as the run ends (as for the humanoid of Schulman et al. 2017): --no-anneal-noise
+- The LSTM's gates start with a spread of time scales (Tallec and Ollivier 2018): --gate-horizon 0
+- Skip connections and LayerNorm (after Lee et al. 2025): --encoder-blocks 0 --no-layer-norm --no-norm-memory
+- A Gaussian's deviation is brought down as the run ends (as for Schulman's humanoid): --no-anneal-noise
+- Guards against wild readings, and against committing on noise: --no-guard-inputs --adv-floor 0
 """
 
 from __future__ import annotations
@@ -49,7 +47,6 @@ import itertools
 import json
 import math
 import multiprocessing
-import operator
 import os
 import pickle
 import random
@@ -91,129 +88,74 @@ class Args:
 
     given: InitVar[tyro.conf.Suppress[Any]] = field(default=(), kw_only=True)  # no flag: see __new__
 
-    env_id: str = "LunarLanderNoVel-v2"
-    """a gymnasium id, a NoVel id, or my_module:MyEnv-v0"""
-    env_kwargs: Json = field(default_factory=dict)
-    """keyword arguments for the env"""
-    num_envs: Size = 16
-    """envs in each process"""
-    vector_mode: Literal["sync", "async", "native"] = "sync"
-    """step the envs in turn, in a subprocess each, or through the env's own vector implementation"""
-    total_timesteps: Size = 1_000_000
-    """env steps to train for, over all processes"""
-    seed: Count = 1
-    """seed of the weights, the exploration and the envs"""
-    cuda: bool = True
-    """use a GPU if there is one"""
-    torch_threads: Size = 1
-    """CPU threads for torch; more pay off only with images or a large network"""
+    env_id: str = "LunarLanderNoVel-v2"  # a gymnasium id, a NoVel id, or my_module:MyEnv-v0
+    env_kwargs: Json = field(default_factory=dict)  # keyword arguments for the env
+    num_envs: Size = 16  # envs in each process
+    vector_mode: Literal["sync", "async", "native"] = "sync"  # in turn, in a subprocess each, or the env's own way
+    total_timesteps: Size = 1_000_000  # env steps to train for, over all processes
+    seed: Count = 1  # seed of the weights, the exploration and the envs
+    cuda: bool = True  # use a GPU if there is one
+    torch_threads: Size = 1  # CPU threads for torch; more pay off only with images or a large network
 
-    lstm_size: Size = 64
-    """units in each LSTM layer, in the encoder and in each head"""
-    lstm_layers: Count = 1
-    """stacked LSTM layers; 0 leaves the recurrent core out"""
-    gate_horizon: Count = 100
-    """longest time scale of the LSTM's gates at the start, in steps; 0 for zero biases"""
-    slow_share: Rate = 0.5
-    """share of the LSTM's units that get such a time scale; the others start with zero biases"""
-    prev_reward: bool = False
-    """give the agent the previous reward as an input"""
-    learning_rate: Weight = 2e-3
-    """Adam's learning rate"""
-    anneal_lr: bool = True
-    """lower the learning rate linearly to 0"""
-    gamma: Share = 0.996
-    """discount factor"""
-    max_grad_norm: Positive = 10.0
-    """largest norm of the gradient; one that often binds makes rare, large losses count for too little"""
-    aux_coef: Weight = 2.0
-    """weight of the loss for predicting the observation's last change"""
+    lstm_size: Size = 64  # units in each LSTM layer, in the encoder and in each head
+    lstm_layers: Count = 1  # stacked LSTM layers; 0 leaves the recurrent core out
+    gate_horizon: Count = 100  # longest time scale of the LSTM's gates at the start, in steps; 0 for zero biases
+    slow_share: Rate = 0.5  # share of the LSTM's units that get such a time scale; the others start with zero biases
+    prev_reward: bool = False  # give the agent the previous reward as an input
+    learning_rate: Weight = 2e-3  # Adam's learning rate
+    anneal_lr: bool = True  # lower the learning rate linearly to 0
+    gamma: Share = 0.996  # discount factor
+    max_grad_norm: Positive = 10.0  # largest norm of the gradient; if it often binds, rare losses count for too little
+    aux_coef: Weight = 2.0  # weight of the loss for predicting the observation's last change
 
-    num_steps: Size = 128
-    """steps of each env in a rollout"""
-    bptt_len: Size = 32
-    """longest sequence that gradients flow through, in steps"""
-    num_minibatches: Size = 4
-    """minibatches in an epoch"""
-    update_epochs: Size = 4
-    """passes over each rollout"""
-    gae_lambda: Share = 0.9
-    """lambda of generalised advantage estimation"""
-    norm_adv: bool = True
-    """standardise the advantages, over the whole rollout"""
-    norm_reward: bool = True
-    """divide rewards by the running deviation of the discounted return"""
-    clip_coef: Positive = 0.2
-    """how far the probability ratio may move from 1"""
-    clip_vloss: bool = False
-    """clip the value's change too, which can starve the critic"""
-    ent_coef: Weight = 0.01
-    """weight of the entropy bonus"""
-    vf_coef: Weight = 1.0
-    """weight of the value loss"""
-    target_kl: Positive | None = None
-    """end an update after an epoch whose mean KL exceeds this"""
-    noise_correlation: Share = 0.97
-    """for Box actions, the share of the previous action in the next one's mean; it is learned from this value"""
-    replay_tolerance: Positive = 1e-3
-    """stop if acted and replayed log-probabilities differ by more than this"""
+    num_steps: Size = 128  # steps of each env in a rollout
+    bptt_len: Size = 32  # longest sequence that gradients flow through, in steps
+    num_minibatches: Size = 4  # minibatches in an epoch
+    update_epochs: Size = 4  # passes over each rollout
+    gae_lambda: Share = 0.9  # lambda of generalised advantage estimation
+    norm_adv: bool = True  # standardise the advantages, over the whole rollout
+    norm_reward: bool = True  # take the unit out of the rewards
+    clip_coef: Positive = 0.2  # how far the probability ratio may move from 1
+    clip_vloss: bool = False  # clip the value's change too, which can starve the critic
+    ent_coef: Weight = 0.01  # weight of the entropy bonus
+    vf_coef: Weight = 1.0  # weight of the value loss
+    target_kl: Positive | None = None  # end an update after an epoch whose mean KL exceeds this
+    noise_correlation: Share = 0.0  # for Box actions, the first share of the previous one in the mean; try 0.97
+    replay_tolerance: Positive = 1e-3  # stop if acted and replayed log-probabilities differ by more than this
 
-    exp_name: str = Path(globals().get("__file__", ALGORITHM)).stem
-    """name of the experiment, used in the run folder's name"""
-    run_dir: str | None = None
-    """folder for the results; by default runs/ENV__EXP__SEED__TIME"""
-    checkpoint_interval: Count = 100_000
-    """env steps between checkpoints; 0 saves only at the start and on exit"""
-    resume: str | None = None
-    """checkpoint to carry on from; its settings fill in the flags you leave out"""
-    evaluate: str | None = None
-    """checkpoint to evaluate, without training"""
-    eval_episodes: Count = 50
-    """episodes in an evaluation; 0 skips it"""
-    eval_interval: Count = 0
-    """env steps between evaluations during training, whose best is kept as best.pt; 0 evaluates only at the end"""
-    eval_max_steps: Size = 10_000
-    """steps after which an evaluation episode is cut short"""
-    capture_video: bool = False
-    """record the first episode of the final evaluation"""
-    track: bool = False
-    """send the config, curves and video to Weights & Biases"""
-    wandb_project_name: str = "recurrent-rl"
-    """project on Weights & Biases"""
-    wandb_entity: str | None = None
-    """team or user on Weights & Biases"""
+    exp_name: str = Path(globals().get("__file__", ALGORITHM)).stem  # name of the experiment
+    run_dir: str | None = None  # folder for the results; by default runs/ENV__EXP__SEED__TIME
+    checkpoint_interval: Count = 100_000  # env steps between checkpoints; 0 saves only at the start and on exit
+    resume: str | None = None  # checkpoint to carry on from; its settings fill in the flags you leave out
+    evaluate: str | None = None  # checkpoint to evaluate, without training
+    eval_episodes: Count = 50  # episodes in an evaluation; 0 skips it
+    eval_interval: Count = 0  # env steps between evaluations, whose best is kept as best.pt; 0 for only at the end
+    eval_max_steps: Size = 10_000  # steps after which an evaluation episode is cut short
+    capture_video: bool = False  # record the first episode of the final evaluation
+    track: bool = False  # send the config, curves and video to Weights & Biases
+    wandb_project_name: str = "recurrent-rl"  # project on Weights & Biases
+    wandb_entity: str | None = None  # team or user on Weights & Biases
 
     _: KW_ONLY
-    log_info: list[str] = field(default_factory=list)
-    """keys of the env's info, each logged as info/KEY"""
-    env_wrapper: list[str] = field(default_factory=list)
-    """module:callable, for each wrapper to put around the env"""
-    eval_env_kwargs: Json = field(default_factory=dict)
-    """keyword arguments that evaluation adds to --env-kwargs, such as a held-out split"""
-    frame_stack: Size = 1
-    """observations that the agent sees at once"""
-    prev_action: bool = True
-    """give the agent its previous action as an input; off, --noise-correlation is off too"""
-    norm_obs: bool = True
-    """standardise the observations with a running mean and deviation"""
-    keep_outputs: bool = True
-    """adjust the network when a normaliser moves, so that only the optimiser changes the policy and the values"""
-    encoder_blocks: Count = 1
-    """residual blocks after the encoder's linear layer"""
-    layer_norm: bool = True
-    """normalise the hidden layer of each head"""
-    reward_clip: Positive | None = None
-    """largest normalised reward; any limit makes the agent optimise another return than the env's"""
-    exact_noise: bool = True
-    """off, correlated noise is scored as if it were independent, which is biased; format-1 checkpoints have it off"""
-    anneal_noise: bool = True
-    """for Box actions, cap the deviation, from 1 down to 0.1 over a long run, so the mean learns to act alone"""
-    value_horizon: _Factor = 3.0
-    """the critic's lambda is 1 - (1 - gae_lambda) / this, so a late reward reaches early values in fewer updates"""
-    whiten: bool = True
-    """take larger steps where a layer's inputs, if at most 384, vary little; off, the optimiser is plain Adam"""
-    steady_aux: bool = True
-    """running statistics and an absolute error for the auxiliary loss; off, each rollout's own and a squared error"""
+    log_info: list[str] = field(default_factory=list)  # keys of the env's info, each logged as info/KEY
+    env_wrapper: list[str] = field(default_factory=list)  # module:callable, for each wrapper to put around the env
+    eval_env_kwargs: Json = field(default_factory=dict)  # what evaluation adds to --env-kwargs, such as a test split
+    frame_stack: Size = 1  # observations that the agent sees at once
+    prev_action: bool = True  # give the agent its previous action as an input
+    norm_obs: bool = True  # standardise the observations with a running mean and deviation
+    guard_inputs: bool = True  # keep wild readings out of those statistics, and mute entries that have never varied
+    encoder_blocks: Count = 1  # residual blocks after the encoder's linear layer
+    layer_norm: bool = True  # normalise the hidden layer of each head
+    keep_outputs: bool = False  # when a normaliser moves, adjust the layer beside it so that it undoes the move
+    centre_rewards: bool = True  # take out the rewards' level too; off, their unit is the deviation of the return
+    norm_memory: bool = True  # normalise the LSTM's output, so that a faint, old memory can be read
+    adv_floor: Weight = 0.03  # added to the advantages' deviation, if rewards are normalised, or noise is blown up
+    value_horizon: _Factor = 3.0  # the critic's targets look this many times further ahead than the advantages
+    anneal_noise: bool = True  # for Box actions, cap the deviation, ever lower, so that the mean learns to act alone
+    steady_aux: bool = True  # off, the auxiliary loss is a squared error, with each rollout's own statistics
+    reward_clip: Positive | None = None  # largest normalised reward; any limit changes the return that is optimised
+    whiten: bool = False  # take larger steps than Adam's along the axes on which a layer's inputs vary little
+    exact_noise: bool = True  # off, correlated noise is scored as if independent, which is biased, as in format 1
 
     def __new__(cls, *values: Any, **named: Any) -> Self:
         return _note_given(super().__new__(cls), values, named)
@@ -230,8 +172,7 @@ def learn(run: Run, runner: Runner) -> None:
         learning_rate = run.set_learning_rate()
         if args.anneal_noise and isinstance(agent.actor, GaussianActor):
             # A cap on the deviation falls from 1 to 0.1. In under 500,000 steps, the mean could not keep up with that.
-            progress = run.global_step / max(args.total_timesteps, 500_000)
-            agent.actor.log_std.detach().clamp_(max=math.log(0.1) * progress)
+            agent.actor.log_std.detach().clamp_(max=math.log(0.1) * run.global_step / max(args.total_timesteps, 5e5))
         rollout = collect(agent, runner, num_steps)
         if args.norm_reward:
             rollout = _normalise_rewards(agent, rollout, running_return, args)
@@ -275,46 +216,35 @@ def collect(agent: Agent, runner: Runner, num_steps: int) -> Rollout:
             action = agent.actor.act(features, noise)
             reward, terminated = runner.step(action, next_state)
             steps.append((inputs, state, features, action, reward, terminated, valid, episode_start))
-    inputs, state, features, action, reward, terminated, valid, episode_start = _stack(steps, runner.state.device)
+    stacked = _move(torch.utils.data.default_collate(steps), runner.state.device)
+    inputs, state, features, action, reward, terminated, valid, episode_start = stacked
     # Acting needs neither log-probabilities nor values, so they are computed here, for all steps at once.
     logprob, _ = agent.actor.score(features, action)
     value = agent.value(features, inputs)
     last_features, _ = agent.step(runner.inputs, runner.state)
-    last_value = agent.value(last_features, runner.inputs)
-    return Rollout(
-        inputs=inputs,
-        state=state,
-        action=action,
-        logprob=logprob,
-        value=value,
-        next_value=torch.cat([value[1:], last_value[None]]),
-        reward=reward,
-        terminated=terminated,
-        valid=valid,
-        episode_start=episode_start,
-    )
+    next_value = torch.cat([value[1:], agent.value(last_features, runner.inputs)[None]])
+    return Rollout(inputs, state, action, logprob, value, next_value, reward.float(), terminated, valid, episode_start)
 
 
 def _normalise_rewards(agent: Agent, rollout: Rollout, running: Tensor, args: Args) -> Rollout:
-    """Values are in the units of the scaled rewards. When those change, the critic and its outputs follow."""
-    old = copy.deepcopy(agent.return_normaliser)
-    rollout = scale_rewards(rollout, agent.return_normaliser, running, args.gamma)
-    if args.keep_outputs and old.count:
-        factor = old.std / agent.return_normaliser.std
-        _scale_outputs(agent.critic, factor)
-        rollout = rollout._replace(value=rollout.value * factor, next_value=rollout.next_value * factor)
+    if args.centre_rewards:
+        rollout = centre_rewards(rollout, agent.reward_sums, args.gamma)
+    else:
+        rollout = _scale_without_centring(agent, rollout, running, args)
     if args.reward_clip:
         rollout = rollout._replace(reward=rollout.reward.clamp(-args.reward_clip, args.reward_clip))
     return rollout
 
 
-def scale_rewards(rollout: Rollout, normaliser: Normaliser, running: Tensor, gamma: float) -> Rollout:
-    """Divides rewards by the deviation of the discounted return, which `running` [N] carries between rollouts."""
-    returns = torch.empty_like(rollout.reward)
-    for t, (reward, valid) in enumerate(zip(rollout.reward, rollout.valid, strict=True)):
-        returns[t] = running.mul_(gamma).add_(reward).mul_(valid)
-    normaliser.update(returns[rollout.valid], floor_of_mean=0.1)  # or returns that barely vary would be blown up
-    return rollout._replace(reward=rollout.reward / normaliser.std)
+def centre_rewards(rollout: Rollout, sums: Tensor, gamma: float) -> Rollout:
+    """Takes the level and the unit out of the rewards. `sums` [4] carries the statistics of the run so far."""
+    # A constant in every value is worth `share` of itself a step, so taking that away changes no preference.
+    reward, share = rollout.reward.double(), 1 - gamma * (~rollout.terminated).double()
+    sums += all_sum(torch.stack([reward**2, reward * share, share**2, share.clamp(min=1e-3)])[:, rollout.valid].sum(1))
+    squares, products, share_squares, horizons = sums
+    level = products / share_squares  # by least squares
+    variance = (squares - level * products + 1e-12 * squares) / horizons  # of a horizon's rewards, summed
+    return rollout._replace(reward=((reward - level * share) / variance.sqrt()).float())
 
 
 class Batch(NamedTuple):
@@ -334,22 +264,17 @@ class Batch(NamedTuple):
 
 def make_batch(rollout: Rollout, args: Args, change_normaliser: Normaliser | None = None) -> Batch:
     """Adds the targets to a rollout. This moves `change_normaliser`, which scales only the auxiliary target."""
+    inputs, valid = rollout.inputs, rollout.valid
     advantage = gae(rollout, args.gamma, args.gae_lambda)
-    value_lambda = 1 - (1 - args.gae_lambda) / args.value_horizon
-    vector, change_known = rollout.inputs.vector, rollout.valid & ~rollout.episode_start
-    change_known[0] = False  # the step before it lies in the last rollout
-    return Batch(
-        inputs=rollout.inputs,
-        state=rollout.state,
-        action=rollout.action,
-        logprob=rollout.logprob,
-        value=rollout.value,
-        advantage=standardise(advantage, rollout.valid) if args.norm_adv else advantage,
-        target=rollout.value + gae(rollout, args.gamma, value_lambda),
-        change=_changes(vector, change_known, change_normaliser) if args.aux_coef else vector[..., :0],
-        change_known=change_known,
-        valid=rollout.valid,
-    )
+    if args.norm_adv:
+        advantage = standardise(advantage, valid, floor=args.adv_floor if args.norm_reward else 0)
+    target = rollout.value + gae(rollout, args.gamma, 1 - (1 - args.gae_lambda) / args.value_horizon)
+
+    known = valid & ~rollout.episode_start
+    known[0] = False  # the step before it lies in the last rollout
+    change = _changes(inputs.vector, known, change_normaliser, args) if args.aux_coef else inputs.vector[..., :0]
+    acted = (inputs, rollout.state, rollout.action, rollout.logprob, rollout.value)
+    return Batch(*acted, advantage=advantage, target=target, change=change, change_known=known, valid=valid)
 
 
 def gae(rollout: Rollout, gamma: float, gae_lambda: float) -> Tensor:
@@ -362,6 +287,27 @@ def gae(rollout: Rollout, gamma: float, gae_lambda: float) -> Tensor:
     return advantage
 
 
+def _changes(vector: Tensor, known: Tensor, normaliser: Normaliser | None, args: Args) -> Tensor:
+    """The auxiliary targets. One rollout's statistics wander, so `normaliser` [2, D] keeps those of the whole run."""
+    if normaliser is None:
+        return aux_targets(vector, known)
+    both = torch.stack([vector, vector - vector.roll(1, 0)], dim=-2)[known]  # level and change
+    normaliser.update(_tamed(both) if args.guard_inputs else both)
+    mean, change_mean = normaliser.mean
+    var, change_var = normaliser.std**2
+    return aux_targets(vector, known, [mean, var, change_mean, change_var])
+
+
+def aux_targets(vector: Tensor, known: Tensor, statistics: Sequence[Tensor] = ()) -> Tensor:
+    """Each entry's change since the step before, standardised by `statistics` or over the steps where it is `known`."""
+    change = vector - vector.roll(1, 0)
+    mean, var = statistics[:2] or moments(vector[known])[1:]
+    change_mean, change_var = statistics[2:] or moments(change[known])[1:]
+    # An entry that jumps about is a symbol or noise, and one whose change is constant is a clock. Neither is learned.
+    smooth = (change_var < 0.5 * var) & (change_var > 1e-13 * (var + mean.square()))
+    return torch.where(smooth, (change - change_mean) / change_var.sqrt(), 0).clamp(-10, 10)
+
+
 def make_minibatches(valid: Tensor, args: Args) -> list[Tensor]:
     """One epoch: tensors [L, B] of indices into the flat rollout, with each real step once and -1 for padding."""
     first, length = find_sequences(valid.cpu().numpy(), args.bptt_len)
@@ -372,6 +318,29 @@ def make_minibatches(valid: Tensor, args: Args) -> list[Tensor]:
         index = np.where(t < length[group], first[group] + t * valid.shape[1], -1)
         minibatches.append(torch.as_tensor(index, device=valid.device))
     return minibatches
+
+
+def find_sequences(valid: np.ndarray, max_len: int) -> tuple[np.ndarray, np.ndarray]:
+    """Cuts each env's real steps into sequences. Returns where each begins in the flat rollout, and its length."""
+    envs, edges = np.diff(valid.T, axis=1, prepend=False, append=False).nonzero()  # each stretch's start and stop
+    sequences = [
+        (t * valid.shape[1] + env, min(max_len, stop - t))
+        for env, start, stop in zip(envs[::2], edges[::2], edges[1::2], strict=True)
+        for t in range(start, stop, max_len)
+    ]
+    first, length = np.array(sequences, dtype=np.int64).reshape(-1, 2).T
+    return first, length
+
+
+def gather(batch: Batch, index: Tensor) -> Batch:
+    """The minibatch at `index` [L, B], whatever fields `Batch` and `Inputs` have."""
+    rows = index.clamp(min=0)
+
+    def take(x: Tensor, rows: Tensor = rows) -> Tensor:
+        return x.flatten(0, 1).index_select(0, rows.flatten()).view(rows.shape + x.shape[2:])
+
+    parts: Any = {name: take(x) for name, x in batch._asdict().items() if name not in ("inputs", "state", "valid")}
+    return Batch(Inputs(*map(take, batch.inputs)), state=take(batch.state, rows[:1]), valid=index >= 0, **parts)
 
 
 def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor], Tensor]:
@@ -398,43 +367,73 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
     with torch.no_grad():
         logged["losses/approx_kl"] = ratio - 1 - log_ratio
         logged["losses/clipfrac"] = (ratio != clipped_ratio).float()
-    return masked_mean(loss, batch.valid), _masked_means(logged, batch.valid), log_ratio.detach()
+        means = masked_mean(torch.stack([*logged.values()]), batch.valid)
+    return masked_mean(loss, batch.valid), dict(zip(logged, means, strict=True)), log_ratio.detach()
 
 
 def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> dict[str, float]:
     """Trains on one rollout. Returns the figures to log, as means over the real steps of the whole update."""
-    log, valid = _UpdateLog(batch), batch.valid.cpu()
+    log: list[tuple[int, dict[str, Tensor]]] = []  # each minibatch's real steps and means
+    replay_error, slots = 0.0, 0
     for _ in range(args.update_epochs):
-        log.start_epoch()
-        # A minibatch counts in proportion to its real steps, after clipping too, so all steps weigh the same.
-        for part in _weigh(make_minibatches(valid, args), batch.valid.device):
-            loss, means, log_ratio = ppo_loss(agent, gather(batch, part.rows), args)
-            if log.replay_error is None:
-                log.replay_error = check_replay(log_ratio, args.replay_tolerance)
-            grad_norm = optimise(optimizer, loss * part.loss_weight, args.max_grad_norm * part.weight)
-            log.add(part, means, grad_norm)
-        if args.target_kl is not None and log.epoch_kl() > args.target_kl:
+        minibatches = _weigh(make_minibatches(batch.valid.cpu(), args))
+        for index, steps, weight, own_share in minibatches:
+            loss, means, log_ratio = ppo_loss(agent, gather(batch, _move(index, batch.valid.device)), args)
+            if not log:
+                replay_error = check_replay(log_ratio, args.replay_tolerance)
+            # A minibatch counts in proportion to its real steps, after clipping too, so all steps weigh the same.
+            grad_norm = optimise(optimizer, loss * (weight * own_share), args.max_grad_norm * weight)
+            log.append((steps, means | {"losses/grad_norm": grad_norm / weight}))
+            slots += index.numel()
+        if not log:
+            return {}  # every env was idle
+        if args.target_kl is not None and _averages(log[-len(minibatches) :])["losses/approx_kl"] > args.target_kl:
             break
-    return log.metrics()
+    padding = 1 - sum(all_gather(sum(steps for steps, _ in log))) / sum(all_gather(slots))
+    checks = {"audit/replay_error": replay_error, "audit/padding_fraction": padding}
+    return _averages(log) | checks | {"losses/explained_variance": _explained_variance(batch)}
 
 
-def _changes(vector: Tensor, known: Tensor, normaliser: Normaliser | None) -> Tensor:
-    """The auxiliary targets. One rollout's statistics wander, so `normaliser` [2, D] keeps those of the whole run."""
-    if normaliser is None:
-        return aux_targets(vector, known)
-    normaliser.update(torch.stack([vector, vector - vector.roll(1, 0)], dim=-2)[known])
-    (mean, change_mean), (var, change_var) = normaliser.mean, normaliser.std**2
-    return aux_targets(vector, known, [mean, var, change_mean, change_var])
+def _weigh(minibatches: list[Tensor]) -> list[tuple[Tensor, int, float, float]]:
+    """Each with its real steps, its size over the average one's, and this process's share of it under torchrun."""
+    counts = [int((index >= 0).sum()) for index in minibatches]
+    sizes = [sum(column) for column in itertools.zip_longest(*all_gather(counts), fillvalue=0)]
+    # Processes step together, so one that has fewer minibatches than another fills up with pure padding.
+    filled = itertools.chain(zip(minibatches, counts, strict=True), itertools.repeat((torch.full((1, 1), -1), 0)))
+    return [(index, n, size / np.mean(sizes), n / size) for (index, n), size in zip(filled, sizes, strict=False)]
 
 
-def aux_targets(vector: Tensor, known: Tensor, statistics: Sequence[Tensor] = ()) -> Tensor:
-    """Each entry's change since the step before, standardised by `statistics` or over the steps where it is `known`."""
-    change = vector - vector.roll(1, 0)
-    mean, var, change_mean, change_var = statistics or [*moments(vector[known])[1:], *moments(change[known])[1:]]
-    # An entry that jumps about is a symbol or noise, and learning its changes would crowd out longer memories.
-    # A clock's change varies only by rounding, which standardising would blow up.
-    smooth = (change_var < 0.5 * var) & (change_var > 1e-13 * (var + mean.square()))
-    return torch.where(smooth, (change - change_mean) / change_var.sqrt(), 0).clamp(-10, 10)
+def check_replay(log_ratio: Tensor, tolerance: float) -> float:
+    """Before the first optimiser step, replaying a sequence must give the log-probabilities it was acted with."""
+    error = max(all_gather(log_ratio.abs().max().item()))
+    if error > tolerance:
+        raise RunError(
+            f"audit/replay_error is {error:.3g}, above --replay-tolerance: learning sees another policy than acted. "
+            "Check that Agent.step and Agent.forward agree (no dropout or batch norm), that stored states, masks and "
+            "indices line up (collect, gather), and that no normaliser moves between collect and update"
+        )
+    return error
+
+
+def optimise(optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float) -> Tensor:
+    """One optimiser step on the sum of every process's loss. Returns the gradient's norm before clipping."""
+    optimizer.zero_grad()
+    loss.backward()
+    grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    total = all_sum(torch.cat([grad.flatten() for grad in grads]))
+    if dist.is_initialized():
+        for grad, part in zip(grads, total.split([grad.numel() for grad in grads]), strict=True):
+            grad.copy_(part.view_as(grad))
+    norm = (total @ total).sqrt()
+    torch._foreach_mul_(grads, (max_norm / (norm + 1e-6)).clamp(max=1))  # clip_grad_norm_, at a third of its cost
+    optimizer.step()
+    return norm
+
+
+def _make_optimizer(parameters: list[nn.Parameter], args: Args) -> torch.optim.Optimizer:
+    # With the usual momentum of 0.9, whitened steps run on past the clip, and into the next rollout's update.
+    kind, momentum = (_WhitenedAdam, 0.6) if args.whiten else (torch.optim.Adam, 0.9)
+    return kind(parameters, args.learning_rate, betas=(momentum, 0.999), eps=1e-5, fused=True)
 
 
 def masked_mean(x: Tensor, valid: Tensor) -> Tensor:
@@ -442,9 +441,9 @@ def masked_mean(x: Tensor, valid: Tensor) -> Tensor:
     return torch.where(valid, x, 0).flatten(-valid.ndim).sum(-1) / valid.sum().clamp(min=1)
 
 
-def standardise(x: Tensor, valid: Tensor) -> Tensor:
+def standardise(x: Tensor, valid: Tensor, floor: float = 0.0) -> Tensor:
     _, mean, var = moments(x[valid])
-    return (x - mean) / (var.sqrt() + 1e-8)
+    return (x - mean) / (var.sqrt() + max(floor, 1e-8))
 
 
 # ---- The network ----
@@ -460,11 +459,13 @@ class Agent(nn.Module):
         self.memory = Memory(args.lstm_size, args) if args.lstm_layers else _NoMemory()
         actor = CategoricalActor if spaces.action.kind == "category" else GaussianActor
         self.actor: CategoricalActor | GaussianActor = actor(spaces.action.sizes, args)
-        self.carried = self.actor.carried  # entries of the previous action that end the features
-        self.critic = head(args.lstm_size, 1, 1.0, args.layer_norm, self.carried)
+        self.carried = self.actor.carried  # entries of the previous action that end the features: none by default
+        # With a critic that starts at 0, no action seems better than another before any reward.
+        self.critic = head(args.lstm_size, 1, 0.0 if args.centre_rewards else 1.0, args.layer_norm, self.carried)
         self.aux = linear(2 * args.lstm_size + self.carried, max(spaces.float_size, 1), gain=0.01)
-        self.return_normaliser = Normaliser()
+        self.return_normaliser = Normaliser()  # for --no-centre-rewards
         self.change_normaliser = Normaliser(2, spaces.vector_size)  # of the observations, and of their changes
+        self.reward_sums = nn.Buffer(torch.full((4,), 1e-30, dtype=torch.float64))  # not 0, as they are divided by
 
     def initial_state(self, n: int) -> Tensor:
         first = getattr(self.memory, "initial_state", self.encoder.normaliser.mean.new_zeros(()))
@@ -474,12 +475,18 @@ class Agent(nn.Module):
         """Features [N, F] for one step of each env, and the next state."""
         x = self.encoder(inputs)
         output, state = self.memory.step(x, state)
-        return torch.cat([x, output, inputs.previous[..., 1 : 1 + self.carried]], dim=-1), state
+        return self._features(x, output, inputs), state
 
     def forward(self, inputs: Inputs, state: Tensor, valid: Tensor) -> Tensor:
         """Features [L, B, F] for sequences that are padded at the end."""
         x = self.encoder(inputs, valid)
-        return torch.cat([x, self.memory(x, state), inputs.previous[..., 1 : 1 + self.carried]], dim=-1)
+        return self._features(x, self.memory(x, state), inputs)
+
+    def _features(self, x: Tensor, output: Tensor, inputs: Inputs) -> Tensor:
+        if self.args.norm_memory:
+            output = torch.layer_norm(output, output.shape[-1:])
+        carried = [inputs.previous[..., 1 : 1 + self.carried]] if self.carried else []
+        return torch.cat([x, output, *carried], dim=-1)
 
     @torch.no_grad()
     def act(self, inputs: Inputs, state: Tensor, explore: bool = False) -> tuple[Tensor, Tensor]:
@@ -493,23 +500,19 @@ class Agent(nn.Module):
         return self.critic(features).squeeze(-1)
 
     def aux_loss(self, features: Tensor, change: Tensor) -> Tensor:
-        """The error in predicting how the observation has just changed. Only floats count; with none, it is 0.
-
-        Positions barely move in a step, so reward alone is slow to teach an LSTM to take their difference.
-        """
-        predicted, change = self.aux(features), change[..., : self.spaces.float_size]
-        error = (predicted - change).abs()  # squared, a few collisions would outweigh all the gentle movement
+        """Positions barely move in a step, so reward alone is slow to teach an LSTM to take their difference."""
+        error = (self.aux(features) - change[..., : self.spaces.float_size]).abs()  # with no floats, it is empty
         return (error if self.args.steady_aux else error.square()).sum(-1) / self.aux.out_features
 
     def move_normaliser(self, vector: Tensor) -> None:
-        """Adds observations to the statistics. The first move replaces a mere guess, so only later ones are undone."""
-        old = copy.deepcopy(self.encoder.normaliser)
-        # With a deviation of 0.1 or more, a rare category is never clipped, and so its move can be undone too.
-        self.encoder.normaliser.update(
-            vector, floor=0.1 * self.args.keep_outputs * vector.new_tensor(self.spaces.is_bit)
-        )
-        if self.args.norm_obs and self.args.keep_outputs and old.count:
-            self.encoder.undo_move(old)
+        normaliser, guard = self.encoder.normaliser, self.args.guard_inputs
+        vector = _tamed(vector) if guard else vector
+        if self.args.keep_outputs:
+            _move_and_undo([self.encoder], vector, self.spaces)
+        else:
+            normaliser.update(vector, floor_of_mean=0 if guard else 1e-7)
+        if guard and self.args.norm_obs:  # an entry that has never varied is untrained, so it must have no effect
+            _linear_layers(self.encoder.mix)[0].weight.detach()[:, : vector.shape[1]] *= normaliser.std > 1e-17
 
 
 class Encoder(nn.Module):
@@ -534,7 +537,7 @@ class Encoder(nn.Module):
 
     @torch.no_grad()
     def undo_move(self, old: Normaliser) -> None:
-        """Adjusts the first layer, so that its output is what it was with the `old` statistics."""
+        """For --keep-outputs: adjusts the first layer, so that its output is what it was with the `old` statistics."""
         new, layer = self.normaliser, _linear_layers(self.mix)[0]
         weight, growth = layer.weight[:, : len(new.mean)], new.std / old.std
         # An entry that grows more than that was constant or clipped, and had no scale that is worth keeping.
@@ -543,11 +546,9 @@ class Encoder(nn.Module):
 
 
 class Memory(nn.Module):
-    """The LSTM, and the only code that knows what a state holds. To use another recurrent core, change this class.
+    """The LSTM, and the only code that knows what a state holds. To use another recurrent core, change this class."""
 
-    A state has any `state_shape`. Episodes start from zeros, or from a buffer named `initial_state` if there is one.
-    """
-
+    # A state has any `state_shape`. Episodes start from zeros, or from a buffer named `initial_state` if there is one.
     def __init__(self, inputs: int, args: Args) -> None:
         super().__init__()
         self.rnn = nn.LSTM(inputs, args.lstm_size, args.lstm_layers)
@@ -605,18 +606,15 @@ class CategoricalActor(nn.Module):
 
 
 class GaussianActor(nn.Module):
-    """K real numbers, each with a learned deviation that does not depend on the state.
+    """K real numbers, each with a learned deviation that does not depend on the state."""
 
-    The mean includes a learned share of the previous action, so that random pushes add up instead of cancelling. The
-    noise itself is independent, and so each action is scored under the distribution that it was drawn from.
-    """
-
+    # With --noise-correlation, the mean includes a learned share of the previous action, so that random pushes add up.
     def __init__(self, sizes: np.ndarray, args: Args) -> None:
         super().__init__()
         share = args.noise_correlation if args.exact_noise and args.prev_action else 0.0
         self.carried = len(sizes) if share else 0
         self.net = head(args.lstm_size, len(sizes), 0.01, args.layer_norm, self.carried)
-        variance = np.clip(3 * (1 - share**2), 0.01, 1)  # the pushes add up, and so reach the bounds
+        variance = np.clip(3 * (1 - share**2), 0.01, 1)  # 1, or less if the pushes add up to reach the bounds
         self.log_std = nn.Parameter(torch.full((len(sizes),), 0.5 * math.log(variance)))
         self.share = nn.Parameter(torch.full((len(sizes),), share)) if share else None
         self.correlation = 0.0 if args.exact_noise else args.noise_correlation
@@ -627,9 +625,7 @@ class GaussianActor(nn.Module):
 
     def noise(self, steps: int, envs: int) -> Tensor:
         noise = torch.randn(steps, envs, len(self.log_std))
-        for t in range(1, steps) if self.correlation else []:  # only with --no-exact-noise
-            noise[t] = self.correlation * noise[t - 1] + math.sqrt(1 - self.correlation**2) * noise[t]
-        return noise.to(self.log_std.device)
+        return (_correlated(noise, self.correlation) if self.correlation else noise).to(self.log_std.device)
 
     def act(self, features: Tensor, noise: Tensor | float = 0.0) -> Tensor:
         return self._mean(features) + self.log_std.exp() * noise
@@ -702,49 +698,12 @@ class Normaliser(nn.Module):
         self.std.copy_(var.sqrt().clamp(min=floor).clamp(min=floor_of_mean * self.mean.abs() + 1e-18))
 
 
-class _WhitenedAdam(torch.optim.Adam):
-    """Adam along the principal axes of each weight matrix's inputs, with longer steps along the narrower axes.
-
-    A velocity is a tiny difference between two large features. Plain Adam is slow to find such a direction, and its
-    noise along the wide ones then drowns it. The axes are those of G'G for the gradient G, so no layer needs a hook.
-    """
-
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        count = self.param_groups[0]["count"] = self.param_groups[0].get("count", 0) + 1  # there, it is saved
-        weights = [weight for group in self.param_groups for weight in group["params"]]
-        # A matrix has a state after its first step. The axes of a very wide one would cost more than they save.
-        matrices = [w for w in weights if w in self.state and w.ndim == 2 and w.shape[1] <= 384 and w.grad is not None]
-        for weight in matrices:
-            state = self.state[weight]
-            if is_new := "axes" not in state:
-                state["axes"] = torch.eye(weight.shape[1]).to(weight)
-                state["covariance"] = torch.zeros_like(state["axes"])
-            state["covariance"].addmm_(weight.grad.T, weight.grad, beta=0.95)
-            if is_new or count % 16 == 0:
-                self._find_axes(state)
-            weight.grad = weight.grad @ state["axes"]
-        # Until `before` is added back, a weight holds only its step. So any decay is applied here, as in AdamW.
-        before = [w * (1 - group["lr"] * group["weight_decay"]) for group in self.param_groups for w in group["params"]]
-        torch._foreach_zero_(weights)
-        super().step()
-        for group in self.param_groups:
-            for step in group["params"]:  # after a quiet spell, a surprise would get a step of many times the rate
-                step.clamp_(-group["lr"], group["lr"])
-        for step in matrices:
-            step.copy_(step @ self.state[step]["back"])
-        torch._foreach_add_(weights, before)
-
-    @staticmethod
-    def _find_axes(state: dict[str, Tensor]) -> None:
-        covariance = (state["covariance"] / state["covariance"].diagonal().mean()).nan_to_num(0, 0, 0).double()
-        covariance.diagonal().add_(0.03)  # which limits a step to 6 times that along an average axis
-        # Equal variances leave the axes open, so all processes take those of the first.
-        variance, axes = (all_sum(x.to(state["axes"]) * (rank() == 0)) for x in torch.linalg.eigh(covariance))
-        turn = state["axes"].T @ axes  # Adam's moments are carried over to the new axes
-        state["exp_avg"], state["exp_avg_sq"] = state["exp_avg"] @ turn, state["exp_avg_sq"] @ turn.square()
-        stretch = variance.clamp(min=0.02).rsqrt()  # once a gradient has died, rounding can make a variance negative
-        state["axes"], state["back"] = axes, (axes * stretch).T
+def _tamed(x: Tensor) -> Tensor:
+    """Draws wild rows in toward the middle nine tenths, or one bad reading would spoil the statistics for good."""
+    if not x.numel():
+        return x
+    low, high = (x.kthvalue(k, dim=0).values for k in (1 + len(x) // 20, len(x) - len(x) // 20))
+    return torch.where(low < high, x.clamp(low - 3 * (high - low), high + 3 * (high - low)), x)
 
 
 # ---- The env ----
@@ -832,19 +791,105 @@ class Runner:
         _check_finite(source, x, self.global_step)
 
 
-# ---- Plumbing that is particular to this script ----
+# ---- Options that are off by default, and what only old checkpoints need ----
 
 # What a setting was before it existed, for checkpoints that lack it.
 _OLD_SETTINGS = dict(keep_outputs=False, encoder_blocks=0, layer_norm=False, reward_clip=10.0, exact_noise=False)
 _OLD_SETTINGS |= dict(anneal_noise=False, value_horizon=1.0, whiten=False, steady_aux=False)
+_OLD_SETTINGS |= dict(guard_inputs=False, centre_rewards=False, norm_memory=False, adv_floor=0.0)
+
+
+def _correlated(noise: Tensor, correlation: float) -> Tensor:
+    """--no-exact-noise."""
+    for t in range(1, len(noise)):
+        noise[t] = correlation * noise[t - 1] + math.sqrt(1 - correlation**2) * noise[t]
+    return noise
+
+
+def _scale_without_centring(agent: Agent, rollout: Rollout, running: Tensor, args: Args) -> Rollout:
+    """--no-centre-rewards. With --keep-outputs, the critic and the rollout's values follow a change of unit."""
+    old = copy.deepcopy(agent.return_normaliser)
+    rollout = scale_rewards(rollout, agent.return_normaliser, running, args.gamma)
+    if args.keep_outputs and old.count:
+        factor = old.std / agent.return_normaliser.std
+        _scale_outputs(agent.critic, factor)
+        rollout = rollout._replace(value=rollout.value * factor, next_value=rollout.next_value * factor)
+    return rollout
+
+
+def scale_rewards(rollout: Rollout, normaliser: Normaliser, running: Tensor, gamma: float) -> Rollout:
+    """Divides rewards by the deviation of the discounted return, which `running` [N] carries between rollouts."""
+    returns = torch.empty_like(rollout.reward)
+    for t, (reward, valid) in enumerate(zip(rollout.reward, rollout.valid, strict=True)):
+        returns[t] = running.mul_(gamma).add_(reward).mul_(valid)
+    normaliser.update(returns[rollout.valid], floor_of_mean=0.1)  # or returns that barely vary would be blown up
+    return rollout._replace(reward=rollout.reward / normaliser.std)
+
+
+def _move_and_undo(encoders: list[Encoder], vector: Tensor, spaces: Spaces) -> None:
+    """--keep-outputs (van Hasselt et al. 2016). The first move replaces a mere guess, so it is not undone."""
+    old = copy.deepcopy(encoders[0].normaliser)
+    # With a deviation of 0.1 or more, a rare category is never clipped, and so its move can be undone too.
+    encoders[0].normaliser.update(vector, floor=0.1 * vector.new_tensor(spaces.is_bit))
+    for encoder in encoders:
+        if encoder.norm_obs and old.count:
+            encoder.undo_move(old)
+
+
+class _WhitenedAdam(torch.optim.Adam):
+    """--whiten (after Vyas et al. 2024): Adam along the principal axes of each matrix's inputs, faster on narrow ones.
+
+    A velocity is a tiny difference between two large features. Plain Adam is slow to find such a direction, and its
+    noise along the wide ones then drowns it. The axes are those of G'G for the gradient G, so no layer needs a hook.
+    """
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        count = self.param_groups[0]["count"] = self.param_groups[0].get("count", 0) + 1  # there, it is saved
+        weights = [weight for group in self.param_groups for weight in group["params"]]
+        # A matrix has a state after its first step. The axes of a very wide one would cost more than they save.
+        matrices = [w for w in weights if w in self.state and w.ndim == 2 and w.shape[1] <= 384 and w.grad is not None]
+        for weight in matrices:
+            state = self.state[weight]
+            if is_new := "axes" not in state:
+                state["axes"] = torch.eye(weight.shape[1]).to(weight)
+                state["covariance"] = torch.zeros_like(state["axes"])
+            state["covariance"].addmm_(weight.grad.T, weight.grad, beta=0.95)
+            if is_new or count % 16 == 0:
+                self._find_axes(state)
+            weight.grad = weight.grad @ state["axes"]
+        # Until `before` is added back, a weight holds only its step. So any decay is applied here, as in AdamW.
+        before = [w * (1 - group["lr"] * group["weight_decay"]) for group in self.param_groups for w in group["params"]]
+        torch._foreach_zero_(weights)
+        super().step()
+        for group in self.param_groups:
+            for step in group["params"]:  # after a quiet spell, a surprise would get a step of many times the rate
+                step.clamp_(-group["lr"], group["lr"])
+        for step in matrices:
+            step.copy_(step @ self.state[step]["back"])
+        torch._foreach_add_(weights, before)
+
+    @staticmethod
+    def _find_axes(state: dict[str, Tensor]) -> None:
+        covariance = (state["covariance"] / state["covariance"].diagonal().mean()).nan_to_num(0, 0, 0).double()
+        covariance.diagonal().add_(0.03)  # which limits a step to 6 times that along an average axis
+        # Equal variances leave the axes open, so all processes take those of the first.
+        variance, axes = (all_sum(x.to(state["axes"]) * (rank() == 0)) for x in torch.linalg.eigh(covariance))
+        turn = state["axes"].T @ axes  # Adam's moments are carried over to the new axes
+        state["exp_avg"], state["exp_avg_sq"] = state["exp_avg"] @ turn, state["exp_avg_sq"] @ turn.square()
+        stretch = variance.clamp(min=0.02).rsqrt()  # once a gradient has died, rounding can make a variance negative
+        state["axes"], state["back"] = axes, (axes * stretch).T
+
+
+# ---- Plumbing that is particular to this script ----
 
 
 class Spaces:
     """Turns an env's observations into the agent's inputs, and the agent's actions into the env's."""
 
-    def __init__(self, parts: list[Part], action: Part, prev_reward: bool) -> None:
+    def __init__(self, parts: list[Part], action: Part, prev_reward: bool, prev_action: bool = True) -> None:
         self.parts, self.action, self.prev_reward, self.masked = parts, action, prev_reward, False
-        self.prev_action = True
+        self.prev_action = prev_action
         self.reports_score = False  # whether the env says in info["episode"] when a game is over
         self.images = [part.shape for part in parts if part.kind == "image"]
         self.is_bit = [part.kind != "real" for part in parts if part.kind != "image" for _ in range(part.sizes.sum())]
@@ -879,9 +924,7 @@ class Spaces:
 
 
 def _make_spaces(parts: list[Part], action: Part, args: Args, masked: bool) -> Spaces:
-    spaces = Spaces(parts, action, args.prev_reward)
-    spaces.prev_action = args.prev_action
-    return spaces
+    return Spaces(parts, action, args.prev_reward, args.prev_action)
 
 
 def _mask_notice(source: str | None) -> str | None:
@@ -895,112 +938,16 @@ def _policy_inputs(spaces: Spaces, obs: Any, previous: np.ndarray, masks: Any) -
     return spaces.inputs(obs, previous, _CPU)
 
 
-def find_sequences(valid: np.ndarray, max_len: int) -> tuple[np.ndarray, np.ndarray]:
-    """Cuts each env's real steps into sequences. Returns where each begins in the flat rollout, and its length."""
-    envs, edges = np.diff(valid.T, axis=1, prepend=False, append=False).nonzero()  # each stretch's start and stop
-    sequences = [
-        (t * valid.shape[1] + env, min(max_len, stop - t))
-        for env, start, stop in zip(envs[::2], edges[::2], edges[1::2], strict=True)
-        for t in range(start, stop, max_len)
-    ]
-    first, length = np.array(sequences, dtype=np.int64).reshape(-1, 2).T
-    return first, length
+def _averages(log: list[tuple[int, dict[str, Tensor]]]) -> dict[str, float]:
+    """From each optimiser step's real steps and means, the means over all of those steps, in all processes."""
+    table = torch.stack([mean for _, means in log for mean in means.values()]).view(len(log), -1)
+    steps = table.new_tensor([steps for steps, _ in log])
+    return dict(zip(log[0][1], (all_sum(steps @ table) / all_sum(steps.sum())).tolist(), strict=True))
 
 
-def gather(batch: Batch, index: Tensor) -> Batch:
-    """The minibatch at `index` [L, B], whatever fields `Batch` and `Inputs` have."""
-    rows = index.clamp(min=0)
-
-    def take(x: Tensor, rows: Tensor = rows) -> Tensor:
-        return x.flatten(0, 1).index_select(0, rows.flatten()).view(rows.shape + x.shape[2:])
-
-    special: dict[str, Any] = {
-        "inputs": Inputs(*map(take, batch.inputs)),
-        "state": take(batch.state, rows[:1]),
-        "valid": index >= 0,
-    }
-    others: dict[str, Any] = {name: take(x) for name, x in batch._asdict().items() if name not in special}
-    return Batch(**special | others)
-
-
-def check_replay(log_ratio: Tensor, tolerance: float) -> float:
-    """Before the first optimiser step, replaying a sequence must give the log-probabilities it was acted with."""
-    error = max(all_gather(log_ratio.abs().max().item()))
-    if error > tolerance:
-        raise RunError(
-            f"audit/replay_error is {error:.3g}, above --replay-tolerance: learning sees another policy than acted. "
-            "Check that Agent.step and Agent.forward agree (no dropout or batch norm), that stored states, masks and "
-            "indices line up (collect, gather), and that no normaliser moves between collect and update"
-        )
-    return error
-
-
-def _stack(items: Sequence[Any], device: torch.device) -> Any:
-    """Stacks like tensors or arrays along a new first axis, and tuples of them field by field."""
-    first = items[0]
-    if isinstance(first, tuple):
-        columns = [_stack(column, device) for column in zip(*items, strict=True)]
-        return Inputs(*columns) if isinstance(first, Inputs) else columns
-    if isinstance(first, Tensor):
-        return torch.stack(list(items))
-    return torch.as_tensor(np.stack(items), dtype=torch.float32 if first.dtype == float else None, device=device)
-
-
-class _Minibatch(NamedTuple):
-    rows: Tensor  # [L, B] in the flat rollout
-    steps: int  # real ones, in this process
-    weight: float  # real steps in all processes, over those of an average minibatch
-    loss_weight: float  # this process's part of that
-
-
-def _weigh(minibatches: list[Tensor], device: torch.device) -> list[_Minibatch]:
-    """Processes step together, so one that has fewer minibatches than another fills up with pure padding."""
-    counts = [int((index >= 0).sum()) for index in minibatches]
-    sizes = [sum(column) for column in itertools.zip_longest(*all_gather(counts), fillvalue=0)]
-    missing, parts = len(sizes) - len(counts), []
-    indices = _move([*minibatches, *[torch.full((1, 1), -1)] * missing], device)
-    for index, steps, size in zip(indices, counts + [0] * missing, sizes, strict=True):
-        weight = size * len(sizes) / sum(sizes)
-        parts.append(_Minibatch(index, steps, weight, loss_weight=float(torch.tensor(steps) * (weight / size))))
-    return parts
-
-
-class _UpdateLog:
-    """Sums an update's figures over real steps and processes. They stay on the device until they are asked for."""
-
-    def __init__(self, batch: Batch) -> None:
-        self.batch, self.steps_and_padding = batch, 0
-        self.epochs: list[list[tuple[int, dict[str, Tensor]]]] = []
-        self.replay_error: float | None = None
-
-    def start_epoch(self) -> None:
-        self.epochs.append([])
-
-    def add(self, part: _Minibatch, means: dict[str, Tensor], grad_norm: Tensor) -> None:
-        self.epochs[-1].append((part.steps, means | {"losses/grad_norm": grad_norm / part.weight}))
-        self.steps_and_padding += part.rows.numel()
-
-    def means(self, rows: list[tuple[int, dict[str, Tensor]]]) -> dict[str, float]:
-        if not rows:
-            return {}  # every env was idle
-        table = torch.stack([mean for _, means in rows for mean in means.values()]).view(len(rows), -1)
-        steps = table.new_tensor([steps for steps, _ in rows])
-        return dict(zip(rows[0][1], (all_sum(steps @ table) / all_sum(steps.sum())).tolist(), strict=True))
-
-    def epoch_kl(self) -> float:
-        return self.means(self.epochs[-1]).get("losses/approx_kl", 0.0)
-
-    def metrics(self) -> dict[str, float]:
-        if self.replay_error is None:
-            return {}
-        batch, metrics = self.batch, self.means([row for epoch in self.epochs for row in epoch])
-        errors_and_targets = torch.stack([batch.target - batch.value, batch.target], -1)
-        steps, _, (unexplained, total) = moments(errors_and_targets[batch.valid])
-        return metrics | {
-            "losses/explained_variance": float(1 - unexplained / total) if total > 0 else 0.0,
-            "audit/replay_error": self.replay_error,
-            "audit/padding_fraction": 1 - int(steps) * len(self.epochs) / sum(all_gather(self.steps_and_padding)),
-        }
+def _explained_variance(batch: Batch) -> float:
+    _, _, (unexplained, total) = moments(torch.stack([batch.target - batch.value, batch.target], -1)[batch.valid])
+    return float(1 - unexplained / total) if total > 0 else 0.0
 
 
 def check_buffer(agent: Agent, args: Args) -> None:
@@ -1014,22 +961,14 @@ def _check_own_args(args: Args) -> None:
     """The place for a rule that ties several flags together. PPO has none: any minibatch arithmetic works."""
 
 
-def _make_optimizer(parameters: list[nn.Parameter], args: Args) -> torch.optim.Optimizer:
-    # With Adam's usual momentum of 0.9, whitened steps run on past the clip, and into the next rollout's update.
-    kind, momentum = (_WhitenedAdam, 0.6) if args.whiten else (torch.optim.Adam, 0.9)
-    return kind(parameters, args.learning_rate, betas=(momentum, 0.999), eps=1e-5, fused=True)
-
-
 def _run_training(run: Run) -> None:
     with run.training() as runner:
         learn(run, runner)
 
 
-# ======================================================================================================================
-# The harness: nothing below here is the algorithm. It is the same text in all four scripts.
-# ======================================================================================================================
+# ======== The harness: nothing below here is the algorithm. It is the same text in all four scripts. ========
 
-CHECKPOINT_FORMAT = 2
+CHECKPOINT_FORMAT = 3
 _CPU = torch.device("cpu")
 _UNSAVED = "<unsaved> "
 
@@ -1065,36 +1004,31 @@ def flag_type(name: str, kind: type, parse: Any) -> Any:
     )
 
 
-class _Limit(NamedTuple):
-    wanted: str
-    holds: Callable[[Any], bool]
-
-
-# The types of flags. `check_args` holds each flag to the limits in its type.
+# The types of flags. `check_args` holds each flag to the limits in its type, each a description and a test.
 Json = Annotated[dict[str, Any], flag_type("JSON", dict, parse_json)]
-Count = Annotated[int, flag_type("INT", int, parse_count), _Limit("at least 0", lambda x: x >= 0)]  # takes 1e6 too
-Size = Annotated[int, flag_type("INT", int, parse_count), _Limit("at least 1", lambda x: x >= 1)]
-Weight = Annotated[float, _Limit("finite and at least 0", lambda x: 0 <= x < math.inf)]
-Positive = Annotated[float, _Limit("above 0", lambda x: x > 0)]
-_Factor = Annotated[float, _Limit("at least 1", lambda x: x >= 1)]
-Share = Annotated[float, _Limit("between 0 and 1", lambda x: 0 <= x <= 1)]
-Rate = Annotated[Share, _Limit("above 0", lambda x: x > 0)]
+Count = Annotated[int, flag_type("INT", int, parse_count), ("at least 0", lambda x: x >= 0)]  # takes 1e6 too
+Size = Annotated[int, flag_type("INT", int, parse_count), ("at least 1", lambda x: x >= 1)]
+Weight = Annotated[float, ("finite and at least 0", lambda x: 0 <= x < math.inf)]
+Positive = Annotated[float, ("above 0", lambda x: x > 0)]
+_Factor = Annotated[float, ("at least 1", lambda x: x >= 1)]
+Share = Annotated[float, ("between 0 and 1", lambda x: 0 <= x <= 1)]
+Rate = Annotated[Share, ("above 0", lambda x: x > 0)]
 
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _limits(hint: Any) -> list[_Limit]:
-    return [hint] if isinstance(hint, _Limit) else [limit for part in get_args(hint) for limit in _limits(part)]
+def _limits(hint: Any) -> list[tuple[str, Callable[[Any], bool]]]:
+    return [hint] if isinstance(hint, tuple) else [limit for part in get_args(hint) for limit in _limits(part)]
 
 
 def check_args(args: Args) -> None:
     hints = get_type_hints(type(args), include_extras=True)
     for name, value in _settings(args).items():
-        for limit in _limits(hints[name]):
-            if value is not None and not limit.holds(value):
-                raise RunError(f"{_flag(name)} must be {limit.wanted}, not {value}")
+        for wanted, holds in _limits(hints[name]):
+            if value is not None and not holds(value):
+                raise RunError(f"{_flag(name)} must be {wanted}, not {value}")
         if hints[name] == list[str] and isinstance(value, str):
             raise RunError(f"{name} must be a list, such as [{value!r}]")
     if args.vector_mode not in ("sync", "async", "native"):
@@ -1109,10 +1043,8 @@ def check_args(args: Args) -> None:
 
 
 def _note_given(args: Any, values: tuple[Any, ...], named: dict[str, Any]) -> Any:
-    """Notes which settings were passed: those win over a checkpoint's, even when they equal the defaults.
-
-    `dataclasses.replace` passes what it changes, and then the other fields in their order, which begins with `given`.
-    """
+    """Notes which settings were passed: those win over a checkpoint's, even when they equal the defaults."""
+    # `dataclasses.replace` passes what it changes, and then the other fields in their order, which begins with `given`.
     by_position = [f.name for f in fields(args) if not f.kw_only][: len(values)]
     by_name = itertools.takewhile(lambda name: name != "given", named)
     args.given = {*named.get("given", ()), *by_position, *by_name}
@@ -1152,6 +1084,7 @@ def saved_args(checkpoint: dict[str, Any], evaluating: bool) -> Args:
 _ENV_SETTINGS = ["env_id", "env_kwargs", "env_wrapper", "frame_stack"]
 _BUILT_IN = ["lstm_size", "lstm_layers", "encoder_blocks", "layer_norm", "frame_stack", "prev_reward", "prev_action"]
 _BUILT_IN += ["noise_correlation", "norm_obs", "norm_reward", "reward_scale", "huber_delta", "value_gain"]
+_BUILT_IN += ["centre_rewards", "norm_memory"]
 
 
 def _changed(args: Args, saved: dict[str, Any], names: Sequence[str]) -> str:
@@ -1224,26 +1157,6 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return count, mean, all_sum((x - mean).square().sum(0)) / count.clamp(min=1)
 
 
-def optimise(optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float) -> Tensor:
-    """One optimiser step on the sum of every process's loss. Returns the gradient's norm before clipping."""
-    optimizer.zero_grad()
-    loss.backward()
-    grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-    total = all_sum(torch.cat([grad.flatten() for grad in grads]))
-    if dist.is_initialized():
-        for grad, part in zip(grads, total.split([grad.numel() for grad in grads]), strict=True):
-            grad.copy_(part.view_as(grad))
-    norm = (total @ total).sqrt()
-    torch._foreach_mul_(grads, (max_norm / (norm + 1e-6)).clamp(max=1))  # clip_grad_norm_, at a third of its cost
-    optimizer.step()
-    return norm
-
-
-@torch.no_grad()
-def _masked_means(figures: dict[str, Tensor], valid: Tensor) -> dict[str, Tensor]:
-    return dict(zip(figures, masked_mean(torch.stack([*figures.values()]), valid), strict=True))
-
-
 def _choose_device(args: Args) -> torch.device:
     torch.set_num_threads(args.torch_threads)
     # With TF32, acting and learning would round differently.
@@ -1310,11 +1223,9 @@ def set_random_state(state: dict[str, Any]) -> None:
 
 
 class _EnvCaller:
-    """Calls an env apart from the learner: with autograd on, and with a state of its own for torch's generator.
+    """Calls an env apart from the learner: with autograd on, and with a state of its own for torch's generator."""
 
-    The learner draws from that generator alone, on the CPU, so an env may seed or use any global one.
-    """
-
+    # The learner draws from that generator alone, on the CPU, so an env may seed or use any global one.
     def __init__(self, seed: int) -> None:
         self.state = torch.Generator().manual_seed(seed + 1).get_state()
 
@@ -1382,12 +1293,6 @@ def find_env(env_id: str) -> gym.envs.registration.EnvSpec:
     return gym.registry[name]
 
 
-_OLD_API = (
-    "the env has gym's old interface: subclass gymnasium.Env, return (obs, info) from reset(*, seed, options) and "
-    "(obs, reward, terminated, truncated, info) from step, or wrap it with the package shimmy"
-)
-
-
 @contextmanager
 def explain_env_errors() -> Iterator[None]:
     """Missing packages, wrong arguments and gym's old interface get a message. Bugs in an env keep their traceback."""
@@ -1402,7 +1307,8 @@ def explain_env_errors() -> Iterator[None]:
         if isinstance(error, ImportError):
             raise RunError(f"{error}: pip install {error.name}" if error.name else str(error)) from None
         if re.search(r"to unpack|cannot unpack|keyword argument '(seed|options)'$|Gym is incompatible", str(error)):
-            raise RunError(_OLD_API) from None
+            returns = "(obs, info) from reset(*, seed, options) and five values from step, or use the package shimmy"
+            raise RunError(f"the env has gym's old interface: subclass gymnasium.Env and return {returns}") from None
         if "got an unexpected keyword argument" in str(error):
             raise RunError(f"the env refuses an argument from --env-kwargs or --capture-video: {error}") from None
         raise
@@ -1415,14 +1321,8 @@ class _RecordFirstEpisode(gym.wrappers.RecordVideo):
         return super().reset(**kwargs)
 
 
-def _check_saved(kwargs: dict[str, Any]) -> None:
-    if names := [name for name, value in kwargs.items() if _UNSAVED in repr(value)]:
-        raise RunError(f"a checkpoint cannot hold the env's argument {names[0]!r}: give it again, in env_kwargs")
-
-
 def _make_base_env(env_id: str, video_dir: Path | None, kwargs: dict[str, Any]) -> gym.Env:
     spec = find_env(env_id)
-    _check_saved(kwargs)
     if "id" in kwargs:  # `gym.make` has an argument of that name
         spec = replace(spec, kwargs=spec.kwargs | {"id": kwargs.pop("id")})
     if video_dir:  # only then, because some envs refuse the argument
@@ -1457,12 +1357,10 @@ def _stack_frames(env: gym.Env, frames: int) -> gym.Env:
 
 
 class _ForVectorEnv(gym.Wrapper):
-    """Makes a step safe to batch. The reward becomes a float, and `info`, in which any type may change, stays whole.
+    """Makes a step safe to batch. The reward becomes a float, and `info`, in which any type may change, stays whole."""
 
-    An ending that a score-keeping wrapper does not report may be a lost life or a time limit: the next reset tells.
-    So info["_game"] is None at that ending. If the reset begins a new game, it is then the ending's info and report.
-    """
-
+    # An ending that a score-keeping wrapper does not report may be a lost life or a time limit: the next reset tells.
+    # So info["_game"] is None at that ending. If the reset begins a new game, it is then the ending's info and report.
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         while isinstance(env, gym.Wrapper) and type(env).__name__ not in ("RecordEpisodeStatistics", "Monitor"):
@@ -1542,7 +1440,6 @@ def _make_native_envs(args: Args) -> VectorEnv:
         raise RunError(f"{args.env_id} has no vector implementation of its own: use --vector-mode sync or async")
     if args.env_wrapper or args.frame_stack > 1:
         raise RunError("--vector-mode native cannot apply --env-wrapper or --frame-stack: use sync or async")
-    _check_saved(args.env_kwargs)
     with explain_env_errors():
         envs = gym.make_vec(spec, args.num_envs, "vector_entry_point", **args.env_kwargs)
     if envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP) != AutoresetMode.NEXT_STEP:
@@ -1552,6 +1449,8 @@ def _make_native_envs(args: Args) -> VectorEnv:
 
 def make_envs(args: Args, video_dir: Path | None = None, whole_info: bool = False) -> VectorEnv:
     """With `whole_info`, as in training and evaluation, gymnasium does not batch the infos: see `Runner.infos`."""
+    if names := [name for name, value in args.env_kwargs.items() if _UNSAVED in repr(value)]:
+        raise RunError(f"a checkpoint cannot hold the env's argument {names[0]!r}: give it again, in env_kwargs")
     if args.vector_mode == "native":
         return _make_native_envs(args)
     if (spec := find_env(args.env_id)).entry_point is None:
@@ -1652,7 +1551,7 @@ def _name(path: list[str | int]) -> str:
 
 def _leaf(part: Part, obs: Any) -> np.ndarray:
     try:
-        return np.asarray(reduce(operator.getitem, part.path, obs))
+        return np.asarray(reduce(lambda x, key: x[key], part.path, obs))
     except (LookupError, TypeError, ValueError):
         raise RunError(f"{_name(part.path)} is missing, or is no array of shape {tuple(part.shape)}") from None
 
@@ -1692,10 +1591,9 @@ def _describe_picture(space: Box, path: list[str | int]) -> Part | None:
 def find_parts(space: gym.Space, path: list[str | int]) -> list[Part]:
     """The leaves of an observation space."""
     match space:
-        case gym.spaces.Dict():
-            return [part for key, child in space.items() for part in find_parts(child, [*path, key])]
-        case gym.spaces.Tuple():
-            return [part for key, child in enumerate(space) for part in find_parts(child, [*path, key])]
+        case gym.spaces.Dict() | gym.spaces.Tuple():
+            children: Any = space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space)
+            return [part for key, child in children for part in find_parts(child, [*path, key])]
         case Box():
             return [_describe_picture(space, path) or describe(space, path)]
         case Discrete() | MultiDiscrete() | MultiBinary():
@@ -1759,7 +1657,7 @@ def _try_one_env(args: Args) -> tuple[gym.Space, gym.Space, Any, str | None, boo
         with explain_env_errors():
             obs, info = env.env.reset(seed=0)
             if not isinstance(info, dict):
-                raise RunError(_OLD_API)
+                raise ValueError("reset has no (obs, info) to unpack")
             obs = copy.deepcopy(obs)
             if not (mask := _mask_source(env, obs, info)):  # with one, a random action might be illegal
                 env.step(copy.deepcopy(env.action_space).sample())
@@ -1811,8 +1709,7 @@ def _announce(agent: Agent) -> None:
 def _check_shapes(parts: list[Part], obs: Any, n: int) -> None:
     """Axes of length 1 may come and go, so one observation is a batch too. Any other change scrambles the entries."""
     for part in parts:
-        found = _leaf(part, obs)
-        if found.squeeze().shape != tuple(size for size in [n, *part.shape] if size != 1):
+        if (found := _leaf(part, obs)).squeeze().shape != tuple(size for size in [n, *part.shape] if size != 1):
             shape = found.shape[1:] if n > 1 else found.shape
             raise RunError(f"{_name(part.path)} must have shape {tuple(part.shape)}, not {shape}")
 
@@ -1862,10 +1759,9 @@ def _linear_layers(module: nn.Module) -> list[nn.Linear]:
     return [layer for layer in module.modules() if isinstance(layer, nn.Linear)]
 
 
-@torch.no_grad()
 def _scale_outputs(module: nn.Module, factor: Tensor) -> None:
     for parameter in _linear_layers(module)[-1].parameters():
-        parameter.mul_(factor)
+        parameter.detach().mul_(factor)
 
 
 class _NoMemory(nn.Module):
@@ -2028,10 +1924,11 @@ class _Evaluation:
         compared = [traces[0] for traces in of_envs] if len(of_envs) > 1 else of_envs[0]
         if len(compared) > 1 and len(set(compared)) == 1:
             say("warning: the evaluation repeats its episodes: the env ignores its seed, or has nothing random")
-        if self.agent.args.norm_obs and (share := self.clipped.max(initial=0) / self.steps) > 0.05:
+        shares = np.where(self.agent.spaces.is_bit, 0, self.clipped / self.steps)  # a rare category always is
+        if self.agent.args.norm_obs and (share := shares.max(initial=0)) > 0.05:
             parts = [part for part in self.agent.spaces.parts if part.kind != "image"]
             names = [f"{_name(p.path)}[{i}]" for p in parts for i in np.arange(len(p.sizes)).repeat(p.sizes)]
-            say(f"warning: {names[self.clipped.argmax()]} is clipped on {share:.0%} of steps, unlike in training")
+            say(f"warning: {names[shares.argmax()]} is clipped on {share:.0%} of steps, unlike in training")
 
 
 def evaluate(agent: Agent, args: Args, memory: bool = True, video_dir: Path | None = None) -> np.ndarray:
@@ -2039,13 +1936,10 @@ def evaluate(agent: Agent, args: Args, memory: bool = True, video_dir: Path | No
     return _Evaluation(agent, memory).play(args, video_dir=video_dir)
 
 
-_SCORES = [f"eval_return_{name}" for name in ("mean", "std", "no_memory", "sampled")]
-_SCORES += ["eval_returns", "eval_episodes_cut"]
-
-
 def _final_scores(agent: Agent, args: Args, video_dir: Path | None) -> dict[str, Any]:
+    names = ["return_mean", "return_std", "return_no_memory", "return_sampled", "returns", "episodes_cut"]
     if not args.eval_episodes or rank() > 0:
-        return dict.fromkeys(_SCORES)
+        return {f"eval_{name}": None for name in names}
     returns = (greedy := _Evaluation(agent)).play(args, video_dir=video_dir)
     wiped = evaluate(agent, args, memory=False).mean()
     sampled = _Evaluation(agent, explore=True).play(args).mean()
@@ -2055,7 +1949,7 @@ def _final_scores(agent: Agent, args: Args, video_dir: Path | None) -> dict[str,
     line = f"greedy return {returns.mean():.4g} +/- {returns.std():.3g} over {len(returns)} episodes"
     say(f"{line}; {sampled:.4g} with sampled actions; {wiped:.4g} with memory wiped")
     figures = [x.tolist() for x in (returns.mean(), returns.std(), wiped, sampled, returns)]
-    scores = dict(zip(_SCORES, [*figures, cut], strict=True))
+    scores = {f"eval_{name}": figure for name, figure in zip(names, [*figures, cut], strict=True)}
     if successes := [episode.success for episode in greedy.episodes if episode.success is not None]:
         scores["eval_success_rate"] = sum(successes) / (len(successes) + cut)
     return scores
@@ -2089,10 +1983,8 @@ def _snapshot(agent: Agent, optimizer: torch.optim.Optimizer, args: Args, progre
 
 @contextmanager
 def exit_on_signals(after_block: bool = False) -> Iterator[list[int]]:
-    """Turns the first Ctrl-C, SIGTERM or hang-up into SystemExit, or with `after_block` holds it back until then.
-
-    Yields the signals caught so far, because a bare `except` or a `__del__` can swallow the exception.
-    """
+    """Turns the first Ctrl-C, SIGTERM or hang-up into SystemExit, or with `after_block` holds it back until then."""
+    # Yields the signals caught so far, because a bare `except` or a `__del__` can swallow the exception.
     caught: list[int] = []
 
     def handle(number: int, _: Any) -> None:
@@ -2152,8 +2044,8 @@ def load_checkpoint(path: str | Path) -> dict[str, Any]:
 
 
 def load_weights(agent: Agent, checkpoint: dict[str, Any]) -> None:
-    # Older files lack the statistics of changes, and DQN's those of returns. Only learning reads them.
-    weights = {name: x for name, x in agent.state_dict().items() if "_normaliser." in name} | checkpoint["agent"]
+    # Older files lack some statistics of changes and rewards. Only learning reads them.
+    weights = {k: x for k, x in agent.state_dict().items() if "_normaliser." in k or "_sums" in k} | checkpoint["agent"]
     changed = _changed(agent.args, checkpoint["args"], _BUILT_IN)
     try:
         agent.load_state_dict(weights)
@@ -2166,10 +2058,9 @@ def load_weights(agent: Agent, checkpoint: dict[str, Any]) -> None:
 
 def _load_optimizer(optimizer: torch.optim.Optimizer, checkpoint: dict[str, Any], args: Args) -> None:
     now, then = optimizer.state_dict(), checkpoint["optimizer"]
-    if [group["params"] for group in now["param_groups"]] != [group["params"] for group in then["param_groups"]]:
-        say("the optimiser starts afresh, because other parameters are trained than in the checkpoint")
-    elif changed := _changed(args, checkpoint["args"], ["whiten"]):
-        say(f"the optimiser starts afresh, because the checkpoint's has {changed}")
+    sizes = [[group["params"] for group in state["param_groups"]] for state in (now, then)]
+    if sizes[0] != sizes[1] or _changed(args, checkpoint["args"], ["whiten"]):
+        say("the optimiser starts afresh, because the checkpoint's trained other parameters or had another --whiten")
     else:
         optimizer.load_state_dict(then)
 
@@ -2296,6 +2187,8 @@ def _build_agent(args: Args, checkpoint: dict[str, Any] | None) -> Agent:
     check_memory(32 * inputs * args.lstm_size, "--lstm-size")  # each weight has a gradient, two moments and copies
     seed_everything(args.seed)
     agent = Agent(spaces, args)
+    if any(name.endswith("memory.initial_state") for name, _ in agent.named_parameters()):
+        raise RunError("a parameter named initial_state would never train: see docs/forking.md for a learned one")
     if checkpoint:
         load_weights(agent, checkpoint)
     agent.load_state_dict(all_gather(agent.state_dict())[0])  # machines may round differently
@@ -2365,6 +2258,8 @@ def times_due(period: int, before: int, after: int) -> int:
 class Run:
     """Keeps a run's clock: counts its steps, and says when to save, evaluate and log. Only rank 0 writes."""
 
+    good_step = 0  # that of the last good state
+
     def __init__(self, args: Args, cleanup: ExitStack) -> None:
         self.args, self.checkpoint = resolve_args(args)
         self.device = _choose_device(self.args)
@@ -2396,10 +2291,6 @@ class Run:
     def good_state(self) -> bytes:
         torch.save(self._good, buffer := io.BytesIO())
         return buffer.getvalue()
-
-    @property
-    def good_step(self) -> int:
-        return self._good["global_step"]
 
     @contextmanager
     def training(self) -> Iterator[Runner]:
@@ -2442,7 +2333,7 @@ class Run:
     def keep_state(self) -> None:
         """Holds the checkpoint in memory, so that an update that fails or is interrupted never reaches the disk."""
         progress = {"global_step": self.global_step, "train_seconds": self.train_seconds}
-        self._good = _snapshot(self.agent, self.optimizer, self.args, progress)
+        self._good, self.good_step = _snapshot(self.agent, self.optimizer, self.args, progress), self.global_step
 
     def save(self) -> None:
         if self._was_over:  # nothing was learned, so other settings must not replace those that trained the weights

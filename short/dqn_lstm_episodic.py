@@ -26,7 +26,6 @@ import re
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -88,6 +87,8 @@ def learn(agent: Agent, runner: Runner, args: Args) -> Iterator[dict[str, float]
     target.normaliser = agent.normaliser
     default = min(5000, args.total_timesteps // 4, args.buffer_size // 4)
     warm_up = random_until = max(default if args.learning_starts is None else args.learning_starts, 2 * args.num_envs)
+    if warm_up > args.buffer_size:
+        sys.exit(f"error: --learning-starts {warm_up} is more than --buffer-size {args.buffer_size} holds")
     noise = torch.rand(args.num_envs, 2)  # whether to explore, and with which action
     while (start := runner.global_step) < args.total_timesteps:
         learning_rate = optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - start / args.total_timesteps)
@@ -237,11 +238,11 @@ def update(agent: Agent, target: Agent, optimizer: Any, replay: Replay, beta: fl
     loss, means, error = dqn_loss(agent, target, batch, args)
     optimizer.zero_grad()
     loss.backward()
-    nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm, foreach=True)
+    if not nn.utils.clip_grad_norm_(agent.parameters(), args.max_grad_norm, foreach=True).isfinite():
+        sys.exit("error: NaN or infinity in the loss or its gradient")
     optimizer.step()
     replay.prioritise(episodes, error, batch.valid)
-    for following, leading in zip(target.parameters(), agent.parameters(), strict=True):
-        following.lerp_(leading.detach(), args.tau)
+    torch._foreach_lerp_([*target.parameters()], [p.detach() for p in agent.parameters()], args.tau)
     return means
 
 
@@ -258,7 +259,7 @@ def move_normalisers(agent: Agent, replay: Replay, since: int, args: Args) -> bo
     reward, terminated = (replay.arrays[name][replay.arrays["valid"]] for name in ("reward", "terminated"))
     share = 1 - args.gamma * ~terminated
     level = max(reward @ share / (share @ share + 1e-30), 0)  # by least squares. Costs stay: they make DQN explore
-    centred, rounding = reward - level * share, 1e-6 * np.abs(reward).max() + 1e-30
+    centred, rounding = reward - level * share, 1e-5 * np.abs(reward).max() + 1e-30
     deviation = np.sqrt(centred @ centred / share.clip(min=1e-3).sum())  # of a horizon's rewards, summed
     agent.reward_units.copy_(torch.tensor([level, max(deviation, np.abs(centred).max(), rounding)]))
     return np.abs(centred).max() > rounding
@@ -291,7 +292,7 @@ class Agent(nn.Module):
         self.value, self.value_gain = head(size, 1, gain=0.01), args.value_gain
         self.aux = linear(2 * size, obs_size, gain=0.01)
         self.normaliser, self.change_normaliser = Normaliser(obs_size), Normaliser(obs_size)
-        self.reward_units = nn.Buffer(torch.tensor([0, 1], dtype=torch.float64))  # their level and their scale
+        self.reward_units = nn.Buffer(torch.tensor([0.0, 1.0]))  # their level and their scale
 
     def encode(self, inputs: Inputs) -> Tensor:
         x = self.mix(torch.cat([self.normaliser(inputs.vector), inputs.previous], dim=-1))
@@ -371,7 +372,7 @@ class Normaliser(nn.Module):
         self.std.copy_(var.sqrt().clamp(min=1e-18))
 
 
-# ---- The env ----
+# ---- The env, and a run ----
 
 NOVEL = {  # the env that each id runs, and the entries that it zeroes
     "CartPoleNoVel-v1": ("CartPole-v1", [1, 3]),
@@ -390,13 +391,12 @@ def make_env(env_id: str, **kwargs: Any) -> gym.Env:
         seen = ~np.isin(np.arange(flatdim(env.observation_space)), hidden)
         env = gym.wrappers.TransformObservation(env, lambda obs: obs * seen, env.observation_space)
     # Your own wrappers go here.
-    actions = env.action_space
-    if not isinstance(actions, Discrete):
-        sys.exit(f"error: the actions {actions} are not Discrete: use the full ppo_lstm.py")
-    with suppress(NotImplementedError):
-        if env.observation_space.is_np_flattenable:
-            return gym.wrappers.FlattenObservation(env)
-    sys.exit("error: gymnasium cannot flatten these observations; the full ppo_lstm.py can ignore text in them")
+    if not isinstance(actions := env.action_space, Discrete):
+        sys.exit(f"error: the actions {actions} are not Discrete: use the full dqn_lstm_episodic.py")
+    try:
+        return gym.wrappers.FlattenObservation(env) if flatdim(env.observation_space) else env
+    except (ValueError, NotImplementedError):
+        sys.exit("error: gymnasium cannot flatten the observations; the full dqn_lstm_episodic.py ignores any text")
 
 
 class Runner:
@@ -415,8 +415,7 @@ class Runner:
         """Takes the action. Returns the reward, and whether the episode terminated."""
         space, chosen = self.envs.single_action_space, action.cpu().numpy()
         taken = chosen[:, None] == np.arange(flatdim(space))
-        env_action = space.start + chosen
-        obs, reward, terminated, truncated, _ = self.envs.step(env_action)
+        obs, reward, terminated, truncated, _ = self.envs.step(space.start + chosen)
         valid = self.valid.cpu().numpy()
         self.global_step += int(valid.sum())
         if not (np.isfinite(obs).all() and np.isfinite(reward).all()):
@@ -430,10 +429,7 @@ class Runner:
         return torch.tensor(reward, device=self.device), torch.tensor(terminated, device=self.device)
 
     def observe(self, obs: np.ndarray, previous: np.ndarray) -> Inputs:
-        return Inputs(*(torch.tensor(x, dtype=torch.float32, device=self.device) for x in (obs, previous)))
-
-
-# ---- A run ----
+        return Inputs(*(torch.tensor(x, device=self.device) for x in (np.float32(obs), np.float32(previous))))
 
 
 @torch.no_grad()
@@ -463,9 +459,8 @@ def train(args: Args) -> dict[str, Any]:
     runner = Runner(envs, agent.to("cuda" if args.cuda and torch.cuda.is_available() else "cpu"), args)
     if args.track:
         importlib.import_module("wandb").init(project="recurrent-rl", config=asdict(args), sync_tensorboard=True)
-
+    started = time.time()
     with SummaryWriter(run_dir) as writer, tqdm(total=args.total_timesteps, disable=None) as bar:
-        started = time.time()
         for metrics in learn(agent, runner, args):
             metrics["charts/SPS"] = sps = runner.global_step / (time.time() - started)
             if returns := runner.envs.return_queue:

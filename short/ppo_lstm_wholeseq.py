@@ -3,17 +3,15 @@
     python ppo_lstm_wholeseq.py --env-id LunarLanderNoVel-v2
 
 Shapes: T steps in a rollout, N envs, L steps in a sequence, B sequences, H LSTM units.
-
 Envs reset on the step after an episode ends. That idle step shows the final observation and is no transition, so
 `valid` is false there. Idle steps and padding leave every mean through `masked_mean`.
 
 Departures from textbook PPO (Schulman et al. 2017):
 - Observations and rewards are normalised (Engstrom et al. 2020), and rewards are centred (after Naik et al. 2024).
-- The previous action is an input (Wang et al. 2016).
 - An auxiliary head predicts the observation's last change (after Jaderberg et al. 2017).
 - The critic's targets look further ahead than the advantages do (Aitchison and Sweetser 2022).
 - The LSTM's gates start with a spread of time scales (Tallec and Ollivier 2018).
-- The network has skip connections and LayerNorm (after Lee et al. 2025).
+- The network has skip connections and LayerNorm (after Lee et al. 2025), and sees its last action (Wang et al. 2016).
 """
 
 from __future__ import annotations
@@ -23,9 +21,7 @@ import json
 import re
 import sys
 import time
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -60,8 +56,8 @@ class Args:
     gamma: float = 0.996  # discount factor
     max_grad_norm: float = 10.0  # largest norm of the gradient
     aux_coef: float = 2.0  # weight of the loss for predicting the observation's last change
-    num_envs: int = 8  # envs that are stepped together
-    num_steps: int = 512  # steps of each env in a rollout, and so the longest sequence that gradients flow through
+    num_envs: int = 4  # envs that are stepped together
+    num_steps: int = 1024  # steps of each env in a rollout, and so the longest sequence that gradients flow through
     num_minibatches: int = 8  # minibatches in an epoch; fewer if sequences are few, more if their lengths are uneven
     update_epochs: int = 4  # passes over each rollout
     gae_lambda: float = 0.9  # lambda of the advantages
@@ -77,14 +73,15 @@ class Args:
 def learn(agent: Agent, runner: Runner, args: Args) -> Iterator[dict[str, float]]:
     optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
     while runner.global_step < args.total_timesteps:
-        learning_rate = args.learning_rate * (1 - runner.global_step / args.total_timesteps)
-        optimizer.param_groups[0]["lr"] = learning_rate
+        optimizer.param_groups[0]["lr"] = lr = args.learning_rate * (1 - runner.global_step / args.total_timesteps)
+        if agent.log_std is not None:  # a falling cap on a Gaussian's noise, so that its mean learns to act alone
+            agent.log_std.detach().clamp_(max=np.log(0.1) * runner.global_step / max(args.total_timesteps, 5e5))
         rollout = collect(agent, runner, args.num_steps)
         rollout = centre_rewards(rollout, agent.reward_sums, args.gamma)
         metrics = update(agent, optimizer, make_batch(rollout, args, agent.change_normaliser), args)
         # Only now may the normaliser move: the update had to see the inputs as they were when acting.
         agent.move_normaliser(rollout.inputs.vector[rollout.valid])
-        yield metrics | {"charts/learning_rate": learning_rate}
+        yield metrics | {"charts/learning_rate": lr}
 
 
 class Inputs(NamedTuple):
@@ -222,21 +219,22 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
 
 def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> dict[str, float]:
     """Trains on one rollout. Returns the figures to log, as means over the real steps of the whole update."""
-    metrics: Any = Counter()
+    metrics: dict[str, Any] = {}
     for _ in range(args.update_epochs):
-        minibatches = make_minibatches(batch.valid.cpu(), args)
-        for index in minibatches:
+        for index in (minibatches := make_minibatches(batch.valid.cpu(), args)):
             loss, means, log_ratio = ppo_loss(agent, gather(batch, index.to(batch.valid.device)), args)
             # Before the first step, replaying a sequence must give the log-probabilities that it was acted with.
-            if not metrics and metrics.setdefault("audit/replay_error", log_ratio.abs().max()) > 1e-3:
+            if metrics.setdefault("audit/replay_error", log_ratio.abs().max()) > 1e-3:
                 sys.exit("error: audit/replay_error is above 0.001: learning sees another policy than acted")
             # A minibatch counts in proportion to its real steps, after clipping too, so all steps weigh the same.
             share = int((index >= 0).sum()) / int(batch.valid.sum())
+            weight = share * len(minibatches)
             optimizer.zero_grad()
-            (share * len(minibatches) * loss).backward()
-            nn.utils.clip_grad_norm_(agent.parameters(), share * len(minibatches) * args.max_grad_norm, foreach=True)
+            (weight * loss).backward()
+            if not nn.utils.clip_grad_norm_(agent.parameters(), weight * args.max_grad_norm, foreach=True).isfinite():
+                sys.exit("error: NaN or infinity in the loss or its gradient")
             optimizer.step()
-            metrics.update({tag: mean * (share / args.update_epochs) for tag, mean in means.items()})
+            metrics |= {tag: metrics.get(tag, 0) + mean * share / args.update_epochs for tag, mean in means.items()}
     return {tag: float(value) for tag, value in metrics.items()}
 
 
@@ -343,7 +341,7 @@ class Normaliser(nn.Module):
         self.std.copy_(var.sqrt().clamp(min=1e-18))
 
 
-# ---- The env ----
+# ---- The env, and a run ----
 
 NOVEL = {  # the env that each id runs, and the entries that it zeroes
     "CartPoleNoVel-v1": ("CartPole-v1", [1, 3]),
@@ -362,13 +360,12 @@ def make_env(env_id: str, **kwargs: Any) -> gym.Env:
         seen = ~np.isin(np.arange(flatdim(env.observation_space)), hidden)
         env = gym.wrappers.TransformObservation(env, lambda obs: obs * seen, env.observation_space)
     # Your own wrappers go here.
-    actions = env.action_space
-    if not (isinstance(actions, Discrete) or (isinstance(actions, Box) and actions.is_bounded())):
-        sys.exit(f"error: the actions {actions} are not Discrete or a bounded Box: use the full ppo_lstm.py")
-    with suppress(NotImplementedError):
-        if env.observation_space.is_np_flattenable:
-            return gym.wrappers.FlattenObservation(env)
-    sys.exit("error: gymnasium cannot flatten these observations; the full ppo_lstm.py can ignore text in them")
+    if not (isinstance(actions := env.action_space, Discrete) or (isinstance(actions, Box) and actions.is_bounded())):
+        sys.exit(f"error: the actions {actions} are not Discrete or a bounded Box: use the full ppo_lstm_wholeseq.py")
+    try:
+        return gym.wrappers.FlattenObservation(env) if flatdim(env.observation_space) else env
+    except (ValueError, NotImplementedError):
+        sys.exit("error: gymnasium cannot flatten the observations; the full ppo_lstm_wholeseq.py ignores any text")
 
 
 class Runner:
@@ -407,10 +404,7 @@ class Runner:
         return torch.tensor(reward, device=self.device), torch.tensor(terminated, device=self.device)
 
     def observe(self, obs: np.ndarray, previous: np.ndarray) -> Inputs:
-        return Inputs(*(torch.tensor(x, dtype=torch.float32, device=self.device) for x in (obs, previous)))
-
-
-# ---- A run ----
+        return Inputs(*(torch.tensor(x, device=self.device) for x in (np.float32(obs), np.float32(previous))))
 
 
 @torch.no_grad()
@@ -440,9 +434,8 @@ def train(args: Args) -> dict[str, Any]:
     runner = Runner(envs, agent.to("cuda" if args.cuda and torch.cuda.is_available() else "cpu"), args)
     if args.track:
         importlib.import_module("wandb").init(project="recurrent-rl", config=asdict(args), sync_tensorboard=True)
-
+    started = time.time()
     with SummaryWriter(run_dir) as writer, tqdm(total=args.total_timesteps, disable=None) as bar:
-        started = time.time()
         for metrics in learn(agent, runner, args):
             metrics["charts/SPS"] = sps = runner.global_step / (time.time() - started)
             if returns := runner.envs.return_queue:

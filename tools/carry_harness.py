@@ -6,7 +6,7 @@ python tools/carry_harness.py        # or: make harness
 from pathlib import Path
 
 SOURCE, *COPIES = ["ppo_lstm.py", "ppo_lstm_masked.py", "ppo_lstm_wholeseq.py", "dqn_lstm_episodic.py"]
-BANNER = b"# The harness: nothing below here is the algorithm."
+BANNER = b"# ======== The harness: nothing below here is the algorithm."
 
 
 def split(path: Path) -> tuple[bytes, bytes]:
