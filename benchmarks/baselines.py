@@ -12,11 +12,13 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from benchmarks.launch import first_solved
 from benchmarks.store import ROOT
+from benchmarks.tasks import Task
 from ppo_lstm import Args, ImageEncoder, make_agent_env, make_env
 
 # RecurrentPPO's tuned settings, from hyperparams/ppo_lstm.yml of RL Baselines3 Zoo 2.9.2 (MIT licence).
@@ -117,6 +119,24 @@ def recurrent_ppo(env_id: str, seed: int, solved: float, seconds: float) -> dict
         "train_seconds": time.perf_counter() - started,
         "curve": np.array(curve),
     }
+
+
+def default_recurrent_ppo(task: Task, seed: int) -> float:
+    """The greedy score of RecurrentPPO as it comes, with VecNormalize, on 8 envs. It cannot use masks."""
+    from sb3_contrib import RecurrentPPO
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.evaluation import evaluate_policy
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    def make() -> gym.Env:  # its CNN takes no picture as small as ours, so they are flattened too
+        return gym.wrappers.FlattenObservation(make_env(task.env_id, env_kwargs=task.env_kwargs))
+
+    torch.set_num_threads(1)
+    envs = VecNormalize(make_vec_env(make, 8, seed=1000 * seed))
+    model = RecurrentPPO("MlpLstmPolicy", envs, seed=1000 * seed, device="cpu").learn(task.steps)
+    fresh = VecNormalize(make_vec_env(make, 8, seed=1000 * seed + 500), training=False)
+    fresh.obs_rms = envs.obs_rms
+    return float(np.mean(evaluate_policy(model, fresh, task.episodes, return_episode_rewards=True)[0]))
 
 
 def sample_factory(**flags: Any) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """Runs a script as a user would, alone or under torchrun."""
 
+import importlib.util
 import json
+import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -12,7 +14,8 @@ import numpy as np
 from benchmarks.store import ROOT, git
 from recurrent_rl.runs import read_curve
 
-RELEASE = "c72c3b1"  # version 0.1
+RELEASES = {"0.1": "c72c3b1", "0.2": "769562f"}
+RELEASE = RELEASES["0.2"]
 
 
 def words(flags: dict[str, Any]) -> list[str]:
@@ -35,13 +38,22 @@ def first_solved(curve: np.ndarray, mark: float, window: int = 30_000) -> list[f
 
 
 def find(script: str, folder: str) -> Path:
-    """The file of a script. That of `release:NAME` is the last release's, and is written into `folder`."""
-    if not script.startswith("release:"):
-        return ROOT / f"{script}.py"
-    name = f"{script.removeprefix('release:')}.py"
-    (path := Path(folder, f"released_{name}")).parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(git("show", f"{RELEASE}:{name}"))
+    """The file of a script. That of `VERSION:NAME` is a release's, and is written into `folder`."""
+    version, _, name = script.rpartition(":")
+    if not version:
+        return ROOT / f"{name}.py"
+    (path := Path(folder, f"released_{version.replace('.', '_')}_{name}.py")).parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(git("show", f"{RELEASES.get(version, RELEASE)}:{name}.py"))
     return path
+
+
+def load_script(script: str, folder: str) -> Any:
+    name = re.sub(r"\W", "_", f"benchmarked_{script}")
+    if name not in sys.modules:
+        spec: Any = importlib.util.spec_from_file_location(name, find(script, folder))
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
 
 
 def launch(script: str, folder: str, processes: int = 1, stop_at: float | None = None, **flags: Any) -> dict[str, Any]:

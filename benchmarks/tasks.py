@@ -1,0 +1,102 @@
+"""The suite's tasks, each with the two fixed scores that put it on one scale: 0 is random play, and 1 the reference.
+
+python -m benchmarks.tasks    # measures random play again, and the scripted reference where an env has one
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from examples.mujoco_novel import positions_only
+from ppo_lstm import make_env
+
+
+@dataclass
+class Task:
+    family: str
+    env_id: str
+    steps: int
+    random: float
+    reference: float
+    set_aside: bool = False  # run only to report, never to choose a default
+    episodes: int = 48  # in the evaluation
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    script: str = "ppo_lstm"
+
+    def normalised(self, score: float) -> float:
+        return (score - self.random) / (self.reference - self.random)
+
+
+# Ids of their own, because version 0.1 has no --env-wrapper.
+for _name in ("Hopper", "InvertedPendulum"):
+    gym.register(f"{_name}NoVel-v5", lambda name=_name, **kwargs: positions_only(gym.make(f"{name}-v5", **kwargs)))
+
+
+def _popgym(name: str) -> str:
+    return f"popgym:popgym-{name}Easy-v0"
+
+
+_CUE, _OWN, _MASKED = "examples.cue:", "benchmarks.envs:", "ppo_lstm_masked"
+
+# A reference is the best possible score, the env's own mark for "solved", or the score of its `best_action`. For the
+# pendulum, the bandit, MineSweeper and MuJoCo's cheetah and hopper, it is a round figure for good play.
+TASKS = {
+    "cartpole": Task("NoVel", "CartPoleNoVel-v1", 60_000, 22.6, 500, episodes=16),
+    "pendulum": Task("NoVel", "PendulumNoVel-v1", 80_000, -1210, -150),
+    "mountaincar": Task("NoVel", "MountainCarContinuousNoVel-v0", 50_000, -33, 90, episodes=16),
+    "lander": Task("NoVel", "LunarLanderNoVel-v2", 150_000, -184, 200, episodes=32),
+    "acrobot": Task("plain", "Acrobot-v1", 40_000, -493, -100, True, episodes=16),
+    "frozenlake": Task("plain", "FrozenLake-v1", 50_000, 0.0162, 0.7, episodes=192),
+    "cliff": Task("plain", "CliffWalking-v1", 40_000, -1050, -13, episodes=16, env_kwargs={"max_episode_steps": 100}),
+    "blackjack": Task("plain", "Blackjack-v1", 20_000, -0.399, -0.04, True, episodes=4000),
+    "cheetah": Task("MuJoCo", "HalfCheetah-v5", 100_000, -274, 3000, episodes=16),
+    "reacher": Task("MuJoCo", "Reacher-v5", 50_000, -42.8, -3.75),
+    "hopper-novel": Task("MuJoCo", "benchmarks.tasks:HopperNoVel-v5", 50_000, 17.8, 1000, True, episodes=16),
+    "upright-novel": Task("MuJoCo", "benchmarks.tasks:InvertedPendulumNoVel-v5", 40_000, 5.12, 950, True, episodes=16),
+    "noisy-cartpole": Task("POPGym", _popgym("NoisyPositionOnlyCartPole"), 80_000, 0.113, 1),
+    "count-recall": Task("POPGym", _popgym("CountRecall"), 100_000, -0.929, 1),
+    "bandit": Task("POPGym", _popgym("MultiarmedBandit"), 80_000, 0.0185, 0.7, True, episodes=96),
+    "repeat-previous": Task("POPGym", _popgym("RepeatPrevious"), 80_000, -0.505, 1, True),
+    "cue-25": Task("cue", _CUE + "Cue-v0", 60_000, 1 / 3, 1, episodes=192, env_kwargs={"distance": 25}),
+    "image-cue": Task("picture", _CUE + "ImageCue-v0", 30_000, 1 / 3, 1, episodes=192),
+    "paddle": Task("picture", _OWN + "Paddle-v0", 20_000, 0.139, 1, True, episodes=192),
+    "taxi": Task("mask", "Taxi-v4", 80_000, -778, 7.9, episodes=96, script=_MASKED),
+    "minesweeper": Task(
+        "mask", "examples.masked_games:MaskedMineSweeper-v0", 30_000, -0.23, 0.5, True, 480, {}, _MASKED
+    ),
+    "heater": Task("ordinary", _OWN + "Heater-v0", 30_000, 10.9, 38.97),
+    "dock": Task("ordinary", _OWN + "Dock-v0", 50_000, -37.2, -1.41),
+    "stalls": Task("ordinary", _OWN + "Stalls-v0", 40_000, 8.53, 1208),
+    "mixer": Task("ordinary", _OWN + "Mixer-v0", 40_000, -26.7, 0),
+    "interview": Task("ordinary", _OWN + "Interview-v0", 80_000, 60.5, 80, episodes=96),
+    "shelf": Task("ordinary", _OWN + "Shelf-v0", 40_000, -1010, 4378, True, episodes=96),
+}
+
+
+def _score(env: gym.Env, policy: Any, steps: int = 20_000) -> float:
+    """The mean return of the episodes that it takes to fill that many steps."""
+    returns: list[float] = []
+    env.action_space.seed(0)
+    while steps > 0:
+        env.reset(seed=len(returns))
+        returns.append(0)
+        ended = False
+        while not ended:
+            _, reward, terminated, truncated, _ = env.step(policy())
+            returns[-1] += float(reward)
+            ended = terminated or truncated
+            steps -= 1
+    return float(np.mean(returns))
+
+
+def main() -> None:
+    for name, task in TASKS.items():
+        env = make_env(task.env_id, env_kwargs=task.env_kwargs)
+        scripted = getattr(env.unwrapped, "best_action", None)
+        print(name, f"{_score(env, env.action_space.sample):.4g}", f"{_score(env, scripted):.4g}" if scripted else "")
+
+
+if __name__ == "__main__":
+    main()
