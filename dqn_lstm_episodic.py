@@ -382,9 +382,8 @@ def update_target(agent: Agent, tau: float) -> None:
 
 
 def _move_normalisers(agent: Agent, replay: Replay, seen: list[np.ndarray], args: Args) -> None:
-    device = agent.change_normaliser.mean.device
-    agent.move_normaliser(torch.as_tensor(np.concatenate(seen), device=device))
-    vector, valid = _move(_newest(replay, max(len(seen), 2), "vector"), device)  # a change takes two steps
+    vector, valid = _move(_newest(replay, max(len(seen), 2), "vector"), agent.aux.weight.device)  # a change takes two
+    agent.move_normaliser(torch.as_tensor(np.concatenate(seen), device=vector.device))
     change = vector[..., : agent.spaces.float_size].diff(dim=0)[valid[:-1]]
     agent.change_normaliser.update(_tamed(change) if args.guard_inputs else change)
 
@@ -399,7 +398,8 @@ def _centre_rewards(units: Normaliser, replay: Replay, gamma: float) -> bool:
     level = max(products / share_squares, 0)  # by least squares. Costs stay: they make DQN explore
     centred = reward - level * share
     largest, size = np.max(all_gather([np.abs(x).max(initial=0) for x in (centred, reward)]), axis=0)
-    deviation = math.sqrt(sum(all_gather(centred @ centred)) / horizons)  # of a horizon's rewards, summed
+    noise, trend = np.sum(all_gather([centred @ centred, centred.sum()]), axis=0) / horizons
+    deviation = math.sqrt(noise + trend**2 / 12)  # of the return, as it builds up over a horizon
     units.mean.fill_(level)
     units.std.fill_(max(deviation, largest, 1e-5 * size + 1e-30))  # so no reward reaches the loss's linear part
     return largest > 1e-5 * size

@@ -244,7 +244,7 @@ def centre_rewards(rollout: Rollout, sums: Tensor, gamma: float) -> Rollout:
     squares, products, share_squares, horizons = sums
     level = products / share_squares  # by least squares
     variance = (squares - level * products + 1e-12 * squares) / horizons  # of a horizon's rewards, summed
-    return rollout._replace(reward=((reward - level * share) / variance.sqrt()).float())
+    return rollout._replace(reward=(rollout.reward - (level * share).float()) / variance.sqrt().float())
 
 
 class Batch(NamedTuple):

@@ -260,7 +260,8 @@ def move_normalisers(agent: Agent, replay: Replay, since: int, args: Args) -> bo
     share = 1 - args.gamma * ~terminated
     level = max(reward @ share / (share @ share + 1e-30), 0)  # by least squares. Costs stay: they make DQN explore
     centred, rounding = reward - level * share, 1e-5 * np.abs(reward).max() + 1e-30
-    deviation = np.sqrt(centred @ centred / share.clip(min=1e-3).sum())  # of a horizon's rewards, summed
+    noise, trend = np.array([centred @ centred, centred.sum()]) / share.clip(min=1e-3).sum()
+    deviation = np.sqrt(noise + trend**2 / 12)  # of the return, as it builds up over a horizon
     agent.reward_units.copy_(torch.tensor([level, max(deviation, np.abs(centred).max(), rounding)]))
     return np.abs(centred).max() > rounding
 
@@ -426,7 +427,7 @@ class Runner:
         paid = [np.sign(reward) * np.log1p(np.abs(reward))] if self.args.prev_reward else []
         self.inputs = self.observe(obs, np.column_stack([valid, taken, *paid]) * valid[:, None])
         self.valid = torch.tensor(~(terminated | truncated), device=self.device)
-        return torch.tensor(reward, device=self.device), torch.tensor(terminated, device=self.device)
+        return torch.tensor(np.float32(reward), device=self.device), torch.tensor(terminated, device=self.device)
 
     def observe(self, obs: np.ndarray, previous: np.ndarray) -> Inputs:
         return Inputs(*(torch.tensor(x, device=self.device) for x in (np.float32(obs), np.float32(previous))))

@@ -126,7 +126,7 @@ def centre_rewards(rollout: Rollout, sums: Tensor, gamma: float) -> Rollout:
     squares, products, share_squares, horizons = sums
     level = products / share_squares  # by least squares
     variance = (squares - level * products + 1e-12 * squares) / horizons  # of a horizon's rewards, summed
-    return rollout._replace(reward=((reward - level * share) / variance.sqrt()).float())
+    return rollout._replace(reward=(rollout.reward - (level * share).float()) / variance.sqrt().float())
 
 
 class Batch(NamedTuple):  # what the loss reads: [T, N, ...] for a rollout, and [L, B, ...] for a minibatch
@@ -388,7 +388,7 @@ class Runner:
         paid = [np.sign(reward) * np.log1p(np.abs(reward))] if self.args.prev_reward else []
         self.inputs = self.observe(obs, np.column_stack([valid, taken, *paid]) * valid[:, None])
         self.valid = torch.tensor(~(terminated | truncated), device=self.device)
-        return torch.tensor(reward, device=self.device), torch.tensor(terminated, device=self.device)
+        return torch.tensor(np.float32(reward), device=self.device), torch.tensor(terminated, device=self.device)
 
     def observe(self, obs: np.ndarray, previous: np.ndarray) -> Inputs:
         return Inputs(*(torch.tensor(x, device=self.device) for x in (np.float32(obs), np.float32(previous))))

@@ -1,6 +1,7 @@
 import os
 import shutil
 import subprocess
+import tarfile
 
 from helpers import ENVIRON, python
 
@@ -15,7 +16,7 @@ def test_an_installed_wheel_runs_outside_the_checkout(tmp_path):
     options = ["--no-deps", "--no-index", "--no-build-isolation", "--target", "site"]
     installed = python("-m", "pip", "install", *options, "./source")
     assert installed.returncode == 0, installed.stderr
-    tools = [f"recurrent-rl-{name}" for name in ("audit", "compare", "export")]
+    tools = [f"recurrent-rl-{name}" for name in ("audit", "compare", "export", "probe")]
     assert sorted(os.listdir("site/bin")) == sorted(SCRIPTS + tools)
 
     def run(command, *words):
@@ -40,3 +41,12 @@ def test_an_installed_wheel_runs_outside_the_checkout(tmp_path):
     shutil.copy(ROOT / "ppo_lstm.py", "ppo_lstm.py")
     report = run("recurrent-rl-audit", "ppo_lstm.py", "-k", "bootstrapped or rate_follows")
     assert "audit: 2 passed, 0 failed, 0 not run" in report and str(tmp_path / "ppo_lstm.py") in report
+
+
+def test_the_source_distribution_has_both_sizes(tmp_path):
+    wanted = [f"{folder}{script}.py" for folder in ("", "short/") for script in SCRIPTS]
+    shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".*", "tests", "runs", "docs", "benchmarks"))
+    built = python("-c", "from setuptools.build_meta import build_sdist; build_sdist('..')", cwd="source")
+    assert built.returncode == 0, built.stderr
+    with tarfile.open(next(tmp_path.glob("*.tar.gz"))) as archive:
+        assert set(wanted) <= {name.partition("/")[2] for name in archive.getnames()}

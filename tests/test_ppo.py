@@ -46,13 +46,13 @@ def test_whitening_finds_a_small_difference_between_large_inputs(script):
             script.optimise(optimizer, (miss + 3 * torch.randn_like(miss)).square().mean(), 10)
         return miss.square().mean().item()
 
-    assert error() < 0.5 * error(whiten=False)
+    assert error(whiten=True) < 0.5 * error(whiten=False)
 
 
 def test_whitening_survives_a_gradient_that_has_died(script):
     torch.manual_seed(0)
     weight = torch.nn.Parameter(torch.randn(4, 32))
-    optimizer = script._make_optimizer([weight], script.Args())
+    optimizer = script._make_optimizer([weight], script.Args(whiten=True))
     for step in range(200):
         weight.grad = 1e-21 * torch.randn(4, 32) * (step < 3)  # whose covariance soon rounds to a few bits
         optimizer.step()

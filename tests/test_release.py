@@ -109,4 +109,6 @@ def test_a_released_checkpoint_resumes_with_its_own_settings(folder, monkeypatch
     if then["format_version"] == 1:
         assert not any(summary["args"].get(name) for name in ("keep_outputs", "whiten", "steady_aux"))
         assert summary["args"].get("value_horizon", 1) == 1
+    later = ("guard_inputs", "centre_rewards", "norm_memory", "adv_floor")
+    assert then["format_version"] > 2 or not any(summary["args"].get(name) for name in later)
     assert changed <= {"resume", "run_dir", "total_timesteps", "cuda"}

@@ -1,0 +1,120 @@
+"""The defaults hold on envs with ordinary flaws: constant or wild inputs, offsets, silence and windfalls."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete
+
+from benchmarks import envs
+from recurrent_rl.audit.lab import checkpoint, only, scalars
+
+
+class Quiz(gym.Env):
+    """Name the sign of the first entry, for 16 steps. The keywords each add one flaw."""
+
+    observation_space, action_space = Box(-np.inf, np.inf, (2,)), Discrete(2)
+
+    def __init__(self, other=3.0, drift=False, wild_at=None, offset=0.0, silent=0, windfall_at=None):
+        vars(self).update(locals())
+        self.steps = 0
+
+    def observe(self):
+        self.sign = self.np_random.choice([-1, 1])
+        cue = self.sign * self.np_random.uniform(0.5, 1.5) * (1e6 if self.steps == self.wild_at else 1)
+        other = self.np_random.normal() * 1000 ** min(self.steps / 150, 1) if self.drift else self.other
+        return np.float32([cue, other])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.observe(), {}
+
+    def step(self, action):
+        self.steps += 1
+        reward = self.offset + (action == (self.sign > 0)) * (self.steps > self.silent)
+        reward += 1e6 * (self.steps == self.windfall_at)
+        return self.observe(), float(reward), False, False, {}
+
+
+gym.register("Quiz-v0", Quiz, max_episode_steps=16)
+QUICK = dict(env="Quiz-v0", num_envs=16, total_timesteps=5000, eval_episodes=16, learning_rate=5e-3)
+QUICK |= dict(ppo=dict(num_steps=16, num_minibatches=1, update_epochs=4, gae_lambda=0.5))
+QUICK |= dict(dqn=dict(buffer_size=2000, learning_starts=600, train_frequency=32, batch_size=16, iteration_steps=256))
+
+
+def share_right(train, **flaw):
+    return train(**QUICK, env_kwargs=flaw, eval_env_kwargs=dict.fromkeys(flaw, 0))[1]["eval_return_mean"] / 16
+
+
+@only("sample")
+@pytest.mark.parametrize(
+    "flaw", [{"wild_at": 5}, {"wild_at": 60}, {"drift": True}, {"offset": 1000.0}, {"silent": 130}], ids=str
+)
+def test_a_flaw_does_not_stop_learning(script, train, flaw):
+    assert share_right(train, **flaw) > 0.95
+
+
+@only("dqn")
+def test_the_scale_recovers_once_a_windfall_has_left_the_replay(script, train):
+    flags = dict(env="Quiz-v0", buffer_size=60, total_timesteps=150)
+    scales = [
+        checkpoint(train(**flags, env_kwargs={"windfall_at": at})[0])["agent"]["return_normaliser.std"]
+        for at in (5, 45)
+    ]
+    assert scales[0] < 20 and scales[1] > 1e5
+
+
+def test_an_entry_that_never_varied_has_no_effect_until_it_is_trained(script, train):
+    folder, _ = train(env="Quiz-v0", learning_rate=0.01)
+
+    def state_after(other):
+        policy = script.load_agent(folder / "checkpoint.pt")
+        policy(np.float32([1, other]))
+        return policy.state
+
+    assert torch.equal(state_after(3.0), state_after(3.03))
+    flags = dict(env_kwargs={"drift": True}, total_timesteps=240, run_dir="varied")
+    script.train(script.Args(resume=str(folder / "checkpoint.pt"), **flags))
+    folder = type(folder)("varied")
+    assert not torch.equal(state_after(3.0), state_after(3.03))
+
+
+@only("ppo")
+def test_a_constant_added_to_endless_rewards_changes_nothing(script, train):
+    plain, shifted = (checkpoint(train(env="Quiz-v0", env_kwargs={"offset": x})[0])["agent"] for x in (0.0, -100.0))
+    for name in (name for name in plain if name != "reward_sums"):
+        torch.testing.assert_close(shifted[name], plain[name], atol=1e-4, rtol=0)
+
+
+@only("ppo")
+@pytest.mark.parametrize("offset", [0.0, -1.0])
+def test_a_policy_does_not_commit_while_rewards_tell_nothing(script, train, offset):
+    folder, _ = train(**QUICK | dict(total_timesteps=2000), env_kwargs={"silent": 10**9, "offset": offset})
+    assert min(scalars(folder)["losses/entropy"].values()) > 0.66
+
+
+@only("dqn")
+@pytest.mark.parametrize(("offset", "is_random"), [(0.0, True), (1.0, True), (-1.0, False)])
+def test_dqn_acts_at_random_until_rewards_tell_something(script, train, offset, is_random):
+    """A cost does tell: it makes the actions that have not been tried look best."""
+    folder, _ = train(env="Quiz-v0", env_kwargs={"silent": 10**9, "offset": offset}, learning_starts=24)
+    assert (list(scalars(folder)["charts/epsilon"].values())[-1] == 1) == is_random
+
+
+@only("ppo", "sample")
+def test_many_actions_keep_a_healthy_kl(script):
+    args = script.Args(env_id=f"{envs.__name__}:Mixer-v0", total_timesteps=6000, run_dir="run", eval_episodes=0)
+    script.train(args)
+    assert max(scalars("run")["losses/approx_kl"].values()) < 0.1
+
+
+def test_a_parameter_as_the_initial_state_is_refused(script, train, monkeypatch):
+    build = script.Memory.__init__
+
+    def build_with_parameter(memory, *args):
+        build(memory, *args)
+        memory.initial_state = torch.nn.Parameter(torch.zeros(memory.state_shape))
+
+    monkeypatch.setattr(script.Memory, "__init__", build_with_parameter)
+    with pytest.raises(script.RunError, match="would never train"):
+        train()
