@@ -304,7 +304,7 @@ def linear(inputs: int, outputs: int, gain: float = 2**0.5) -> nn.Linear:
 class Normaliser(nn.Module):
     def __init__(self, *shape: int) -> None:
         super().__init__()
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.count = 0
         self.mean, self.std = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.ones(shape))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -375,9 +375,9 @@ class Runner:
 
         # The one place where memory is wiped: after an idle step, so that the final observation still has it.
         self.state = next_state * self.valid[:, None, None]
+        self.valid = torch.tensor(~(terminated | truncated), device=self.device)
         paid = [np.sign(reward) * np.log1p(np.abs(reward))] if self.args.prev_reward else []
         self.inputs = self.observe(obs, info, np.column_stack([valid, taken, *paid]) * valid[:, None])
-        self.valid = torch.tensor(~(terminated | truncated), device=self.device)
         return torch.tensor(np.float32(reward), device=self.device), torch.tensor(terminated, device=self.device)
 
     def observe(self, obs: np.ndarray, info: dict[str, Any], previous: np.ndarray) -> Inputs:
