@@ -473,7 +473,7 @@ class Agent(nn.Module):
 
     def move_normaliser(self, vector: Tensor) -> None:
         normaliser, guard = self.encoder.normaliser, self.args.guard_inputs
-        vector = _tamed(vector) if guard else vector
+        vector = _tamed(vector) if guard and not all(self.spaces.is_bit) else vector
         if self.args.keep_outputs:
             _move_and_undo([self.encoder, self.target.encoder], vector, self.spaces)
         else:

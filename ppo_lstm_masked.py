@@ -179,7 +179,8 @@ def learn(run: Run, runner: Runner) -> None:
         rollout = collect(agent, runner, num_steps)
         if args.norm_reward:
             rollout = _normalise_rewards(agent, rollout, running_return, args)
-        batch = make_batch(rollout, args, agent.change_normaliser if args.steady_aux else None)
+        needed = args if agent.spaces.float_size else replace(args, aux_coef=0.0)  # only floats' changes are predicted
+        batch = make_batch(rollout, needed, agent.change_normaliser if args.steady_aux else None)
         metrics = update(agent, run.optimizer, batch, args)
         # Only now may the normaliser move: the update had to see the inputs as they were when acting.
         agent.move_normaliser(rollout.inputs.vector[rollout.valid])
@@ -510,7 +511,7 @@ class Agent(nn.Module):
 
     def move_normaliser(self, vector: Tensor) -> None:
         normaliser, guard = self.encoder.normaliser, self.args.guard_inputs
-        vector = _tamed(vector) if guard else vector
+        vector = _tamed(vector) if guard and not all(self.spaces.is_bit) else vector
         if self.args.keep_outputs:
             _move_and_undo([self.encoder], vector, self.spaces)
         else:

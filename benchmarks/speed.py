@@ -7,10 +7,8 @@ the rounds, and ratios are taken within a round. Run it on a quiet machine.
 """
 
 import contextlib
-import importlib
 import io
 import statistics
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -25,7 +23,7 @@ import tyro
 
 from benchmarks import baselines
 from benchmarks.experiments import ENVPOOL
-from benchmarks.launch import find, launch
+from benchmarks.launch import launch, load_script
 from benchmarks.pfrl_baseline import time_pfrl
 from benchmarks.store import provenance, save
 
@@ -35,9 +33,7 @@ Figures = dict[str, float]
 def ours(script: str, **flags: Any) -> Figures:
     """One run of a script: its speed, and the share of its time in the envs, in acting and in all the rest."""
     with tempfile.TemporaryDirectory() as folder:
-        path = find(script, folder)
-        with mock.patch.object(sys, "path", [str(path.parent), *sys.path]):
-            module, seconds = importlib.import_module(path.stem), Counter[str]()
+        module, seconds = load_script(script, folder), Counter[str]()
 
     def timed(owner: Any, name: str) -> Any:
         function = getattr(owner, name)
@@ -53,7 +49,7 @@ def ours(script: str, **flags: Any) -> Figures:
     quiet, env_step = contextlib.redirect_stdout(io.StringIO()), timed(gym.vector.SyncVectorEnv, "step")
     with tempfile.TemporaryDirectory() as folder, quiet, env_step, timed(module, "collect"):
         summary = module.train(module.Args(run_dir=folder, eval_episodes=0, **{"cuda": False} | flags))
-    env, collect = (seconds[name] / summary["train_seconds"] for name in ("step", "collect"))
+    env, collect = (seconds[name] * summary["sps"] / summary["global_step"] for name in ("step", "collect"))
     shares = {"env": env, "acting": collect - env, "update": 1 - collect}
     return {"sps": summary["sps"]} | (shares if env else {})  # a native vector env is not timed
 
@@ -83,20 +79,14 @@ LANDER: dict[str, Any] = dict(
 LONG: dict[str, Any] = dict(num_envs=4, num_steps=1024, num_minibatches=16, update_epochs=10, total_timesteps=4000)
 ATARI: dict[str, Any] = dict(env_id="ale_py:BreakoutNoFrameskip-v4", env_wrapper=["examples.atari:preprocess"])
 ATARI |= dict(num_envs=8, num_steps=128, num_minibatches=4, update_epochs=3, total_timesteps=1000)
-OLD_NETWORK: dict[str, Any] = dict(encoder_blocks=0, layer_norm=False)
-PEERS_NETWORK = OLD_NETWORK | dict(aux_coef=0.0)
 
 
 def variants(script: str, **work: Any) -> dict[str, Callable[[], Figures]]:
-    """The script with its own network, then without the auxiliary head, then without all that the peers lack."""
-    changes: dict[str, dict[str, Any]] = {
-        "": {},
-        ", --aux-coef 0": {"aux_coef": 0.0},
-        ", the peers' network": PEERS_NETWORK,
-    }
-    if "ppo" in script:
-        changes[", their network and Adam"] = PEERS_NETWORK | {"whiten": False}
-    return {script + label: partial(ours, script, **work, **flags) for label, flags in changes.items()}
+    """The script, its last release and its short edition, each with its default network and optimiser."""
+    contenders = {script: partial(ours, script, **work), "version 0.2": partial(ours, f"0.2:{script}", **work)}
+    if "env_wrapper" not in work:
+        contenders["short"] = partial(ours, f"short/{script}", **work)
+    return contenders
 
 
 def beside_recurrent_ppo(script: str, **work: Any) -> dict[str, Callable[[], Figures]]:
@@ -107,7 +97,7 @@ def beside_pfrl(env_id: str) -> dict[str, Callable[[], Figures]]:
     """Both act at random, so that they meet equal episodes. PFRL has no burn-in or n-step returns for episodes."""
     work: dict[str, Any] = dict(env_id=env_id, num_envs=16, total_timesteps=10_000, learning_starts=3400)
     work |= dict(batch_size=32, episodic_update_len=16, train_frequency=64)
-    plain = dict(burn_in=0, n_step=1, priority_alpha=0.0, end_e=1.0, target_network_frequency=64)
+    plain = dict(burn_in=0, n_step=1, priority_alpha=0.0, end_e=1.0)
     return variants("dqn_lstm_episodic", **work, **plain) | {"PFRL": partial(time_pfrl, **work)}
 
 
@@ -123,20 +113,11 @@ CASES: dict[str, dict[str, Callable[[], Figures]]] = {
         "Sample Factory": sample_factory,
         "envs alone": partial(envs_alone, **LANDER),
     },
-    "changes": {
-        "version 0.1": partial(ours, "release:ppo_lstm", **LANDER),
-        "today's code, its network and Adam": partial(ours, "ppo_lstm", **LANDER, **OLD_NETWORK, whiten=False),
-        "+ residual block, LayerNorm": partial(ours, "ppo_lstm", **LANDER, whiten=False),
-        "+ whitening": partial(ours, "ppo_lstm", **LANDER),
-        "+ 4 minibatches: the defaults": partial(ours, "ppo_lstm", **LANDER | dict(num_minibatches=4)),
-    },
     "wholeseq-pendulum": beside_recurrent_ppo("ppo_lstm_wholeseq", env_id="PendulumNoVel-v1", **LONG),
     "dqn-cartpole": beside_pfrl("CartPoleNoVel-v1"),
     "dqn-lander": beside_pfrl("LunarLanderNoVel-v2"),
-    **{
-        name: {"ppo_lstm": partial(ours, "ppo_lstm", **work), "RecurrentPPO": partial(baselines.time_sb3, True, **work)}
-        for name, work in {"atari": ATARI, "atari-cuda": ATARI | dict(cuda=True, total_timesteps=4000)}.items()
-    },
+    "atari": beside_recurrent_ppo("ppo_lstm", **ATARI),
+    "atari-cuda": beside_recurrent_ppo("ppo_lstm", **ATARI | dict(cuda=True, total_timesteps=4000)),
     "torchrun": {"2 processes": partial(launched, 2), "1 process": partial(launched, 1)},
     "envpool": {
         "EnvPool": partial(ours, "ppo_lstm", **LANDER | ENVPOOL),

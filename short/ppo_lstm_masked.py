@@ -205,12 +205,12 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
 
 def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: Args) -> dict[str, float]:
     """Trains on one rollout. Returns the figures to log, as means over the real steps of the whole update."""
-    metrics: dict[str, Any] = {}
+    metrics: dict[str, float] = {}
     for _ in range(args.update_epochs):
         for index in (minibatches := make_minibatches(batch.valid.cpu(), args)):
             loss, means, log_ratio = ppo_loss(agent, gather(batch, index.to(batch.valid.device)), args)
             # Before the first step, replaying a sequence must give the log-probabilities that it was acted with.
-            if metrics.setdefault("audit/replay_error", log_ratio.abs().max()) > 1e-3:
+            if metrics.setdefault("audit/replay_error", log_ratio.abs().max().item()) > 1e-3:
                 sys.exit("error: audit/replay_error is above 0.001: learning sees another policy than acted")
             # A minibatch counts in proportion to its real steps, after clipping too, so all steps weigh the same.
             share = int((index >= 0).sum()) / int(batch.valid.sum())
@@ -220,8 +220,8 @@ def update(agent: Agent, optimizer: torch.optim.Optimizer, batch: Batch, args: A
             if not nn.utils.clip_grad_norm_(agent.parameters(), weight * args.max_grad_norm, foreach=True).isfinite():
                 sys.exit("error: NaN or infinity in the loss or its gradient")
             optimizer.step()
-            metrics |= {tag: metrics.get(tag, 0) + mean * share / args.update_epochs for tag, mean in means.items()}
-    return {tag: float(value) for tag, value in metrics.items()}
+            metrics |= {tag: metrics.get(tag, 0) + x.item() * share / args.update_epochs for tag, x in means.items()}
+    return metrics
 
 
 def masked_mean(x: Tensor, valid: Tensor) -> Tensor:
@@ -346,7 +346,9 @@ def make_env(env_id: str, **kwargs: Any) -> gym.Env:
     if not isinstance(actions := env.action_space, Discrete):
         sys.exit(f"error: the actions {actions} are not Discrete: use the full ppo_lstm_masked.py")
     try:
-        return gym.wrappers.FlattenObservation(env) if flatdim(env.observation_space) else env
+        return (
+            env if (space := env.observation_space).shape == (flatdim(space),) else gym.wrappers.FlattenObservation(env)
+        )
     except (ValueError, NotImplementedError):
         sys.exit("error: gymnasium cannot flatten the observations; the full ppo_lstm_masked.py ignores any text")
 

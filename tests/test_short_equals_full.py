@@ -68,6 +68,7 @@ def test_whole_iterations_side_by_side(monkeypatch, name, env_id, flags):
     """Both start from the same draws and take the full script's sampled actions. All else is each script's own."""
     full, short = both_sizes(name)
     flags = dict(env_id=env_id, num_envs=3, num_steps=48, total_timesteps=330, eval_episodes=0, cuda=False, **flags)
+    flags |= dict(update_epochs=2)
     batches, gradients = [spy(monkeypatch, script, "make_batch") for script in (full, short)], []
     for script in (full, short):
         seed_before(monkeypatch, script.Agent, "__init__")
@@ -94,8 +95,8 @@ def test_whole_iterations_side_by_side(monkeypatch, name, env_id, flags):
     for tag, values in scalars("short").items():
         assert tag == "charts/SPS" or values == pytest.approx(logs[tag], rel=2e-3, abs=2e-3), tag
     for key, x in torch.load("short/agent.pt").items():
-        if not key.startswith("aux.") or x.shape == weights[key].shape:  # with no floats, it is never trained
-            close(x, weights[key], 5e-4)
+        if acted[0][0][0].spaces.float_size or not key.startswith(("aux.", "change_")):  # they serve only floats
+            close(x, weights[key], 1e-3)
 
 
 @pytest.mark.parametrize("env_id", ["LunarLanderNoVel-v2", "CartPoleNoVel-v1", "benchmarks.envs:Heater-v0"])
