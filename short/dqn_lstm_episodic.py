@@ -395,9 +395,7 @@ def make_env(env_id: str, **kwargs: Any) -> gym.Env:
     if not isinstance(actions := env.action_space, Discrete):
         sys.exit(f"error: the actions {actions} are not Discrete: use the full dqn_lstm_episodic.py")
     try:
-        return (
-            env if (space := env.observation_space).shape == (flatdim(space),) else gym.wrappers.FlattenObservation(env)
-        )
+        return env if (obs := env.observation_space).shape == (flatdim(obs),) else gym.wrappers.FlattenObservation(env)
     except (ValueError, NotImplementedError):
         sys.exit("error: gymnasium cannot flatten the observations; the full dqn_lstm_episodic.py ignores any text")
 
