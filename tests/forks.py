@@ -1,285 +1,171 @@
-"""Edits that make forks of the scripts: honest ones that the audit must pass, and faults that it must catch."""
+"""Forks of the scripts: the recipes in docs/forking.md and other sound ones, which the audit must pass."""
 
+import ast
+import gc
+import multiprocessing
+import os
 import re
+import sys
+import tempfile
+from pathlib import Path
 
 from helpers import python
 
-from recurrent_rl.audit.lab import ROOT, SCRIPTS
+from recurrent_rl.audit.__main__ import main
+from recurrent_rl.audit.scripts import ROOT, SCRIPTS, SHORT_SCRIPTS
 
 PPO, MASKED, WHOLESEQ, DQN = SCRIPTS
+SHORT_PPO, SHORT_MASKED, SHORT_WHOLESEQ, SHORT_DQN = SHORT_SCRIPTS
+SECTIONS = dict(part.split("\n", 1) for part in (ROOT / "docs" / "forking.md").read_text().split("\n## ")[1:])
+RECIPES = [title.removeprefix("Recipe: ") for title in SECTIONS if title.startswith("Recipe: ")]
+GRU, MIN_GRU, ATTENTION, FIRST_STATE, SEPARATE, INTRINSIC, JOINED, PRIVILEGED = RECIPES
+
+
+def source_of(script):
+    return (ROOT / f"{script}.py").read_text()
+
+
+def edited(source, edits):
+    """`edits` alternates old and new text. Old text that is not in the source exactly once is an error."""
+    for old, new in zip(edits[::2], edits[1::2], strict=True):
+        assert source.count(old) == 1, f"this edit no longer applies: {old!r}"
+        source = source.replace(old, new)
+    return source
 
 
 def write_fork(script, edits, path):
-    """`edits` alternates old and new text. Old text that is not in the script exactly once is an error."""
-    source = (ROOT / f"{script}.py").read_text()
-    for old, new in zip(edits[::2], edits[1::2], strict=True):
-        assert source.count(old) == 1, f"this edit no longer applies to {script}.py: {old!r}"
-        source = source.replace(old, new)
-    path.write_text(source)
+    path.write_text(edited(source_of(script), edits))
     return path
 
 
 def run_audit(path, *options):
-    return python(
-        "-m", "pytest", "-q", "--tb=no", "-rN", "-p", "no:cacheprovider", f"--script={path}", *options, cwd=ROOT
-    )
+    return python("-m", "recurrent_rl.audit", path, *options)
 
 
-def recipes():
-    """{title: edits} for the recipes in docs/forking.md. A python block replaces Memory; a diff is applied."""
-    source, found = (ROOT / f"{PPO}.py").read_text(), {}
-    for section in (ROOT / "docs" / "forking.md").read_text().split("\n## Recipe: ")[1:]:
-        edits = found[section.splitlines()[0]] = []
-        for kind, block in re.findall(r"(?s)```(python|diff)\n(.*?)```", section):
-            if kind == "python":
-                edits += [source[source.index("class Memory") :].split("\n\n\n")[0], block.rstrip()]
-            for hunk in re.split(r"(?m)^@@.*\n", block) if kind == "diff" else []:
-                edits += ["".join(line[1:] for line in hunk.splitlines(True) if line[0] != other) for other in "+-"]
-    return found
+def audit_of(source, *options):
+    """The audit's exit status and report. It runs in a server's child, which has imported torch already."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["pytest", "torch._dynamo", "torch.utils.tensorboard", "tyro", "gymnasium"])
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "fork.py").write_text(source)
+        (process := context.Process(target=_audit_in, args=(folder, options))).start()
+        process.join()
+        return process.exitcode, Path(folder, "report").read_text()
 
 
-RECIPES = recipes()
-GRU, ATTENTION, SEPARATE, PRIVILEGED = RECIPES.values()
+def _audit_in(folder, options):
+    gc.freeze()  # or pytest would sweep all of torch as it ends
+    os.chdir(folder)
+    report = os.open("report", os.O_WRONLY | os.O_CREAT)
+    for stream in (1, 2):
+        os.dup2(report, stream)
+    sys.argv[1:] = ["fork.py", "--assert=plain", "--basetemp=runs", *options]
+    main()
+
+
+def blocks(title, script):
+    """(language, text) of the code blocks in a section that are meant for this size of script."""
+    size, section = "short" if script in SHORT_SCRIPTS else "full", SECTIONS[title]
+    renamed = re.findall(r"In the full script, `(.*?)` becomes `(.*?)`", section) if size == "full" else []
+    for language, text in re.findall(rf"(?s)```(python|diff)(?: {size})?\n(.*?)```", section):
+        for old, new in renamed:
+            text = text.replace(old, new)
+        yield language, text
+
+
+def new_memory(source, text):
+    return [source[source.index("class Memory") :].split("\n\n\n")[0], text.rstrip()]
+
+
+def recipe(script, title):
+    """A recipe's edits. A python block replaces Memory, and a diff is applied."""
+    source, edits = source_of(script), []
+
+    def in_full(line):
+        if line[0] == "+" or not line.endswith("...\n"):
+            return line[1:]
+        (found,) = [whole for whole in source.splitlines(True) if whole.startswith(line[1:-4])]
+        return found
+
+    for language, text in blocks(f"Recipe: {title}", script):
+        if language == "python":
+            edits += new_memory(source, text)
+        for hunk in filter(None, re.split(r"(?m)^@@.*\n", text)) if language == "diff" else []:
+            edits += ["".join(in_full(line) for line in hunk.splitlines(True) if line[0] != other) for other in "+-"]
+    return edits
+
+
+# Those that choose or tune a departure. Deleting one leaves its default written into the code.
+OPTIONAL_FLAGS = [
+    *("lstm_layers", "gate_horizon", "slow_share", "prev_reward", "anneal_lr", "aux_coef", "prev_action", "norm_obs"),
+    *("guard_inputs", "encoder_blocks", "layer_norm", "keep_outputs", "centre_rewards", "norm_memory", "adv_floor"),
+    *("value_horizon", "anneal_noise", "steady_aux", "reward_clip", "whiten", "exact_noise", "norm_adv", "norm_reward"),
+    *("clip_vloss", "target_kl", "noise_correlation", "replay_tolerance", "reward_scale", "start_e", "explore_len"),
+    *("huber_delta", "value_gain", "cut_targets"),
+]
+
+
+def without_flags(source, flags=OPTIONAL_FLAGS):
+    (args,) = [node for node in ast.parse(source).body if getattr(node, "name", "") == "Args"]
+    lines = source.splitlines(True)
+    for node in args.body:
+        if isinstance(node, ast.AnnAssign) and node.target.id in flags:
+            source = source.replace(lines[node.lineno - 1], "")
+            source = re.sub(rf"\b(\w+\.)*args\.{node.target.id}\b", f"({ast.unparse(node.value)})", source)
+    return source
+
+
+LOG_SPACE = """
+class Memory(nn.Module):
+    def __init__(self, inputs, args):
+        super().__init__()
+        self.gate, self.candidate = (linear(inputs, args.lstm_size, gain=1.0) for _ in range(2))
+        self.first = nn.Parameter(torch.full((args.lstm_size,), 0.5))
+        self.state_shape = (2, args.lstm_size)
+
+    def forward(self, x, state):
+        h, started = state.unbind(1)
+        gate, candidate = self.gate(x), nn.functional.softplus(self.candidate(x)) + 1e-3
+        kept = nn.functional.logsigmoid(gate).double().cumsum(0)
+        added = nn.functional.logsigmoid(-gate) + candidate.log() - kept
+        first = (h + (1 - started) * self.first).log()[None]
+        return (kept + torch.cat([first, added]).logcumsumexp(0)[1:]).exp().to(x.dtype)
+
+    def step(self, x, state):
+        h = self(x[None], state)[0]
+        return h, torch.stack([h, torch.ones_like(h)], dim=1)
+"""
+
+# Sound fork: the scripts to make it from, and what gives its source from a script's name and source.
+BOTH = [PPO, SHORT_PPO]
 HONEST = {
-    "unchanged": (),
-    **RECIPES,
-    "encoder": (
-        "self.mix = linear(spaces.vector_size + spaces.previous_size + size * len(spaces.images), size)",
-        "width = spaces.vector_size + spaces.previous_size + size * len(spaces.images)\n"
-        "        self.mix = nn.Sequential(linear(width, 96), nn.LayerNorm(96), nn.GELU(), linear(96, size))",
+    "unchanged": ([*SCRIPTS, *SHORT_SCRIPTS], lambda name, source: source),
+    **{title: (BOTH, lambda name, source, title=title: edited(source, recipe(name, title))) for title in RECIPES},
+    "no optional flags": ([*BOTH, DQN, SHORT_DQN], lambda name, source: without_flags(source)),
+    "a core in log space": (BOTH, lambda name, source: edited(source, new_memory(source, LOG_SPACE))),
+    "plain Adam": ([PPO], lambda name, source: edited(source, ["(_WhitenedAdam, 0.6)", "(torch.optim.Adam, 0.9)"])),
+    "a bonus that stays on": (
+        [SHORT_PPO],
+        lambda name, source: edited(source, [*recipe(name, INTRINSIC), '{"rnd_coef": 0.0}', "{}"]),
     ),
-    "extra loss": ("return masked_mean(loss,", "return masked_mean(loss + 1e-3 * features.square().mean(-1),"),
-}
-
-WIPE = "_restart(self.agent, next_state, ~valid)"
-MEAN = "torch.where(valid, x, 0).flatten(-valid.ndim).sum(-1) / valid.sum().clamp(min=1)"
-MOVE = "        agent.move_normaliser(rollout.inputs.vector[rollout.valid])\n"
-STATE = 'self.arrays.read(["state"], rows[0], env)[0]'
-
-# Fault: the scripts to plant it in, part of the name of a check that must fail, and the edits.
-FAULTS = {
-    "padding in a mean": ([PPO, DQN], "padding_changes", MEAN, "x.flatten(-valid.ndim).mean(-1)"),
-    "padding in a mean's count": ([WHOLESEQ], "padding_changes", "/ valid.sum().clamp(min=1)", "/ valid.numel()"),
-    "idle steps in the advantage's mean": ([PPO], "standardised", "moments(x[valid])", "moments(x.flatten(0, 1))"),
-    "stored state scrambled": (
+    "an extra loss": (
         [PPO, DQN],
-        "step_by_step",
-        "state = state.transpose(0, 1)",
-        "state = state.reshape(state.shape[1], state.shape[0], -1)",
+        lambda name, source: edited(
+            source, ["return masked_mean(loss,", "return masked_mean(loss + 1e-3 * features.square().mean(-1),"]
+        ),
     ),
-    "sequence starts from zero": ([PPO, WHOLESEQ], "replayed", "batch.state[0]", "0 * batch.state[0]"),
-    "window starts from zero": ([DQN], "step_by_step", STATE, f"0 * {STATE}"),
-    "memory leaks across episodes": ([PPO, DQN], "within_its_episode", WIPE, "next_state"),
-    "previous action leaks across episodes": ([PPO], "within_its_episode", "reward) * valid[:, None]", "reward)"),
-    "memory is never carried": ([PPO], "step_by_step", WIPE, "0 * next_state"),
-    "normaliser moves before learning": (
-        [PPO],
-        "replayed",
-        *(MOVE, ""),
-        *("        metrics = update(", MOVE + "        metrics = update("),
-    ),
-    "time limit taken as an ending": (
+    "a deeper encoder": (
         [PPO, DQN],
-        "bootstrapped or targets_match",
-        "return reward, self.terminated",
-        "return reward, ended",
-    ),
-    "termination bootstrapped": ([PPO], "bootstrapped", " * ~rollout.terminated", ""),
-    "GAE runs past a truncation": ([PPO], "advantages_match", "later) * rollout.valid[t]", "later)"),
-    "reset step stored as a transition": (
-        [PPO],
-        "no_transition",
-        "reward, terminated, valid, episode_start))",
-        "reward, terminated, valid | True, episode_start))",
-    ),
-    "reset step trained from the replay": (
-        [DQN],
-        "no_transition",
-        "(t < stop)",
-        "(t <= stop)",
-    ),
-    "steps trained twice": (
-        [PPO],
-        "once_an_epoch",
-        "torch.randperm(len(first))",
-        "torch.randint(len(first), (len(first),))",
-    ),
-    "the same order each epoch": ([PPO], "once_an_epoch", "torch.randperm(len(first))", "torch.arange(len(first))"),
-    "the remainder is dropped": (
-        [PPO],
-        "once_an_epoch",
-        "torch.randperm(len(first)).numpy()",
-        "torch.randperm(len(first)).numpy()[len(first) % args.num_minibatches :]",
-    ),
-    "short sequences weigh more": ([WHOLESEQ], "weighs_the_same", "loss * part.loss_weight", "loss"),
-    "unbounded padding": ([WHOLESEQ], "padding_is_bounded", " or 2 * length[sequence] < length[groups[-1][0]]", ""),
-    "entropy never falls": ([PPO], "entropy_falls", "args.ent_coef * entropy", "(args.ent_coef or 0.5) * entropy"),
-    "value clipping starves the critic": ([PPO], "starved", "clip_vloss: bool = False", "clip_vloss: bool = True"),
-    "only the last minibatch is logged": (
-        [PPO],
-        "logged_losses",
-        "steps @ table",
-        "steps.sum() * table[-1]",
-    ),
-    "update uses another step's mask": ([MASKED], "own_mask", "batch.inputs.mask,", "batch.inputs.mask.roll(1, 0),"),
-    "a finite fill": (
-        [MASKED],
-        "own_mask",
-        "self.allowed.shape), -math.inf)",
-        "self.allowed.shape), self.net(features).unflatten(-1, self.allowed.shape) - 1e8)",
-    ),
-    "evaluation ignores the mask": (
-        [MASKED, DQN],
-        "no_illegal",
-        "return self.actor.act(features, inputs.mask",
-        "return self.actor.act(features, inputs.mask | True",
-    ),
-    "a final state's empty mask is refused": ([MASKED], "no_illegal", "if (empty & valid).any():", "if empty.any():"),
-    "a live step's empty mask is accepted": ([MASKED], "bad_mask", "if (empty & valid).any():", "if False:"),
-    "a mask of the wrong shape is accepted": (
-        [MASKED],
-        "bad_mask",
-        "else rows[env])",
-        "else rows[env])[: flat.shape[1]]",
-    ),
-    "simplex error": (
-        [PPO],
-        "peaked",
-        "self.logits(features).log_softmax(-1)",
-        "self.logits(features).softmax(-1).log()",
-    ),
-    "DQN target ignores the mask": (
-        [DQN],
-        "illegal_actions",
-        "q.argmax(-1)",
-        "agent.actor(features, batch.inputs.mask | True).argmax(-1)",
-    ),
-    "illegal actions in the dueling mean": ([DQN], "illegal_actions", "torch.where(mask, advantage, 0)", "advantage"),
-    "exploration ignores the mask": (
-        [DQN],
-        "no_illegal",
-        "inputs.mask, noise, epsilon",
-        "inputs.mask | True, noise, epsilon",
-    ),
-    "loss logged as 0": (
-        [DQN],
-        "logged_loss",
-        "_means(sums) |",
-        '{"losses/td_loss": 0.0} | _means(sums) |',
-    ),
-    "target from the wrong state": ([DQN], "targets_match", "value, target).roll(-1, 0)", "value, target)"),
-    "burn-in crosses the episode's start": (
-        [DQN],
-        "burn_in",
-        "start - self.args.burn_in, first",
-        "start - self.args.burn_in, 0",
-    ),
-    "first steps are never trained": ([DQN], "burn_in", "(start <= t)", "(begin + self.args.burn_in <= t)"),
-    "overwritten steps are sampled": (
-        [DQN],
-        "longer_than",
-        '["first"][episode, env].clip(min=oldest)',
-        '["first"][episode, env]',
-    ),
-    "periods that multiply": (
-        [DQN],
-        "periods",
-        "clock.times_due(args.target_network_frequency)",
-        "clock.step % args.target_network_frequency == clock.step % args.train_frequency == 0",
-    ),
-    "warm-up larger than the buffer": ([DQN], "warm_up", "(args.learning_starts or 0) > args.buffer_size", "False"),
-    "normaliser not saved": (
-        [PPO, DQN],
-        "same_policy",
-        'self.register_buffer("mean", torch.zeros(shape))',
-        'self.register_buffer("mean", torch.zeros(shape), persistent=False)',
-    ),
-    "neighbouring seeds share envs": (
-        [PPO],
-        "seed_fixes",
-        "int(np.random.SeedSequence(keys).generate_state(1)[0] >> 2)",
-        "sum(keys)",
-    ),
-    "actions outside the space": ([PPO], "inside_their_space", "self.low), self.high)", "self.low), np.inf)"),
-    "no previous action looks like action 0": (
-        [PPO],
-        "no_previous_action",
-        "previous[:, 0] = 1",
-        "previous[:, 0] = 0",
-    ),
-    "entropy's sign": ([PPO], "entropy_is", "- args.ent_coef", "+ args.ent_coef"),
-    "no clipping": ([PPO], "surrogate", "batch.advantage * clipped_ratio", "batch.advantage * ratio"),
-    "the critic's gradient stops at its head": (
-        [PPO],
-        "that_of_the_loss",
-        "critic(features)",
-        "critic(features.detach())",
-    ),
-    "a wrong action scale": ([PPO], "span", "self.origin + self.unit *", "self.origin + 0.5 * self.unit *"),
-    "a frozen normaliser": ([PPO], "are_normalised", MOVE, ""),
-    "the normaliser's move changes the policy": (
-        [PPO, DQN],
-        "only_the_optimiser",
-        "self.encoder.undo_move(old)",
-        "pass",
-    ),
-    "correlated noise scored as independent": (
-        [PPO],
-        "as_they_were",
-        "exact_noise: bool = True",
-        "exact_noise: bool = False",
-    ),
-    "Gumbel noise upside down": ([PPO], "unlikely_choices", "(features) + noise).argmax", "(features) - noise).argmax"),
-    "a floor under every deviation": ([PPO, DQN], "observations_unit", "floor=0.1 * self", "floor=0.1 + self"),
-    "clipped rewards": (
-        [PPO],
-        "their_order",
-        "rollout.reward / normaliser.std",
-        "(rollout.reward / normaliser.std).clamp(-10, 10)",
-    ),
-    "a learning rate that never falls": (
-        [PPO, DQN],
-        "rate_follows",
-        "args.learning_rate) * left)",
-        "args.learning_rate))",
-    ),
-    "the critic's lambda is the policy's": (
-        [PPO],
-        "advantages_match",
-        "gamma, value_lambda)",
-        "gamma, args.gae_lambda)",
-    ),
-    "each rollout scales its own changes": ([PPO], "scale_of_all", "if args.steady_aux else None", "if 0 else None"),
-    "moments left along old axes": ([PPO], "whitened_steps", 'state["exp_avg"] @ turn,', 'state["exp_avg"],'),
-    "epsilon never falls": ([DQN], "epsilon", "[args.start_e, args.end_e]", "[args.start_e, args.start_e]"),
-    "targets run on through random actions": ([DQN], "random_action", "batch.explored & args", "~batch.present & args"),
-    "importance weights dropped": ([DQN], "huber", "batch.weight * nn", "nn"),
-    "windows moved inside their episode": (
-        [DQN],
-        "equally_often",
-        "        start, stop = start.clip(",
-        "        start = start.clip(first, np.maximum(last - length, first))\n        start, stop = start.clip(",
-    ),
-    "a GRU that ignores its state": ([PPO], "step_by_step", *GRU, "x, state.transpose(0, 1).contiguous())[0]", "x)[0]"),
-    "attention that stores its steps in reverse": (
-        [PPO],
-        "step_by_step",
-        *ATTENTION,
-        "[state[:, 1:], x[:, None]]",
-        "[x[:, None], state[:, :-1]]",
-    ),
-    "two LSTMs with their states swapped": (
-        [PPO],
-        "step_by_step",
-        *SEPARATE,
-        "core(x, state[:, i])",
-        "core(x, state[:, 1 - i])",
-    ),
-    "a privileged critic with the wrong last step": (
-        [PPO],
-        "advantages_match",
-        *PRIVILEGED,
-        "last_features, runner.inputs)",
-        "last_features, steps[-1][0])",
+        lambda name, source: re.sub(
+            r"self.mix = linear\((.*), size\)",
+            r"self.mix = nn.Sequential(linear(\1, 96), nn.LayerNorm(96), nn.GELU(), linear(96, size))",
+            source,
+        ),
     ),
 }
+for title in (GRU, MIN_GRU, FIRST_STATE):
+    HONEST[title] = ([*BOTH, DQN, SHORT_DQN], HONEST[title][1])
+
+
+def honest(name, fork):
+    return HONEST[fork][1](name, source_of(name))

@@ -1,24 +1,19 @@
-"""`make prove-audit`: the audit catches each planted fault and passes each honest fork. It takes minutes."""
+"""`make prove-audit`: the audit catches each planted fault and passes each sound fork. It takes minutes."""
 
 import pytest
-from forks import DQN, FAULTS, HONEST, PPO, run_audit, write_fork
-
-from recurrent_rl.audit.lab import SCRIPTS
-
-PLANTINGS = [(name, fault) for fault, (names, *_) in FAULTS.items() for name in names]
-FORKS = [(PPO, fork) for fork in HONEST] + [(name, "unchanged") for name in SCRIPTS[1:3]]
-FORKS += [(DQN, fork) for fork in ("a GRU", "encoder", "extra loss")]
+from faults import FAULTS, planted, plantings
+from forks import HONEST, audit_of, honest
 
 
-@pytest.mark.parametrize(("name", "fault"), PLANTINGS)
-def test_the_audit_catches(name, fault, tmp_path):
-    _, check, *edits = FAULTS[fault]
-    result = run_audit(write_fork(name, edits, tmp_path / "planted.py"), "-x", "-k", check)
-    assert result.returncode == 1 and "FAILED" in result.stdout, result.stdout + result.stderr
-    assert not any(error in result.stdout for error in ("NameError", "TypeError")), result.stdout  # a botched edit
+@pytest.mark.parametrize(("fault", "name", "is_bare"), list(plantings()))
+def test_the_audit_catches(fault, name, is_bare):
+    status, report = audit_of(planted(fault, name, is_bare), "--departures", "-x", "-k", FAULTS[fault][1])
+    assert status == 1 and "FAILED" in report, report
+    assert not any(error in report for error in ("NameError", "TypeError")), report  # a botched edit
 
 
-@pytest.mark.parametrize(("name", "fork"), FORKS)
-def test_the_audit_passes(name, fork, tmp_path):
-    result = run_audit(write_fork(name, HONEST[fork], tmp_path / "honest.py"))
-    assert result.returncode == 0 and " 0 failed, 0 not run" in result.stdout, result.stdout + result.stderr
+@pytest.mark.parametrize(("fork", "name"), [(fork, name) for fork, (names, _) in HONEST.items() for name in names])
+def test_the_audit_passes(fork, name):
+    status, report = audit_of(honest(name, fork))
+    assert status == 0 and " 0 failed, 0 not run" in report, report
+    assert "DIFFERS" not in report or fork in ("plain Adam", "a bonus that stays on"), report

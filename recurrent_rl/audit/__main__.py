@@ -2,7 +2,7 @@
 
     recurrent-rl-audit my_fork.py
 
-Exit status: 0 if no check failed, 1 if any did, 2 if some could not run, 4 if the file is no such script.
+Exit status: 0 if no check failed, 1 if any did, 2 if some could not run, 4 if the file is no fork of ours.
 """
 
 import argparse
@@ -15,7 +15,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.epilog = "Other options go to pytest: -k WORDS picks checks, and --tb=short prints tracebacks."
     parser.add_argument("script")
+    parser.add_argument("--set", action="append", default=[], metavar="FLAG=VALUE", help="a flag for the audit's runs")
+    parser.add_argument("--departures", action="store_true", help="fail where the fork differs from our departures too")
     known, options = parser.parse_known_args()
+    options += [f"--set={setting}" for setting in known.set] + ["--departures"] * known.departures
     try:
         import pytest
     except ImportError:

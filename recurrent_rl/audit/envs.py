@@ -15,6 +15,7 @@ SPACES = {
     "binary": MultiBinary([2, 2]),
     "box": Box(-1, 1, (2,)),
     "uneven_box": Box(np.float32([[-1, 0, 5], [0.1, -np.inf, 2]]), np.float32([[0, 10, 5], [0.3, 3, np.inf]])),
+    "bounded_box": Box(np.float32([[-1, 0, 5], [0.1, -7, 2]]), np.float32([[0, 10, 6], [0.3, 3, 4]])),
     "far": Box(1e9, 1e9 + 1, (2,), np.float64),
     "free": Box(-np.inf, np.inf, (2,)),
     "one_bound": Box(np.float32([5, -np.inf]), np.float32([np.inf, -3])),
@@ -46,10 +47,12 @@ class Counter(gym.Env):
         self.lengths, self.ending, self.rewards, self.offset = lengths, ending, rewards, offset
         self.render_mode, self.fault, self.fault_at = more.get("render_mode"), more.get("fault"), more.get("at", 40)
         self.observation_space, self.action_space = Box(-np.inf, np.inf, (3,)), SPACES[actions]
-        self.episode, self.steps = -1, 0
+        self.episode, self.steps, self.tick = -1, 0, more.get("tick", 1)
+        if more.get("all_legal"):
+            self.action_masks = lambda: np.ones(self.action_space.n, bool)
 
     def observe(self):
-        return np.float32([self.t, self.np_random.normal(), self.offset + self.np_random.normal()])
+        return np.float32([self.tick * self.t, self.np_random.normal(), self.offset + self.np_random.normal()])
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -133,11 +136,11 @@ class Drift(Counter):
 
 
 class Picture(Counter):
-    """Shows two frames of random colours, which are wider than they are high."""
+    """Shows frames of random colours, which are wider than they are high."""
 
-    def __init__(self):
+    def __init__(self, frames=(2,)):
         super().__init__()
-        self.observation_space = Box(0, 255, (2, 28, 36, 3), np.uint8)
+        self.observation_space = Box(0, 255, (*frames, 28, 36, 3), np.uint8)
 
     def step(self, action):
         self.t += 1
@@ -150,8 +153,8 @@ class Picture(Counter):
 class Recall(Counter):
     """Shows one of four symbols at the first of four steps, and pays for naming it at the last."""
 
-    def __init__(self):
-        super().__init__(lengths=[4])
+    def __init__(self, **kwargs):
+        super().__init__(lengths=[4], **kwargs)
         self.observation_space = MultiDiscrete([5, 5])
 
     def observe(self):

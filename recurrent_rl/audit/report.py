@@ -1,129 +1,150 @@
 """The pytest plugin behind the audit: keeps the tests marked `audit`, and reports on them in sentences.
 
-A marked test's docstring says what its failure means, and the mark's arguments name the functions to look at.
-A fork lists the checks that it fails on purpose in `AUDIT_CHANGED`, and those are not run.
-Exit status: 0 if all passed, 1 if any failed, 2 if none failed but some could not run.
+Exit status: 0 if none failed, 1 if any did, 2 if none failed but some could not run.
 """
 
-import difflib
 import inspect
-from functools import reduce
+import re
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import pytest
 
-from recurrent_rl.audit.lab import load, original, traits
+from recurrent_rl.audit import nans
+from recurrent_rl.audit.fork import nearest, open_fork, own_flags, waived
+from recurrent_rl.audit.marks import unmet
+from recurrent_rl.audit.scripts import find, traits
 
-
-def find(script, name):
-    return reduce(lambda x, key: getattr(x, key, None), name.split("."), script)
-
-
-def reshaped(script, name):
-    """Why the checks cannot call the fork's `name` as they call the original's, or None if they can."""
-    old, new = find(original(script), name), find(script, name)
-    if new is None:
-        return f"the fork has no {name}"
-    if not inspect.isfunction(old):
-        return None
-    before, found = inspect.signature(old).parameters, list(inspect.signature(new).parameters.values())
-    expected = [p.name for i, p in enumerate(before.values()) if p.default is p.empty or i < len(found)]
-    needed = [p for p in found[len(expected) :] if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
-    if [p.name for p in found[: len(expected)]] != expected or needed:
-        return f"{name} no longer takes ({', '.join(expected)})"
-    return None
+# A check with several cases gets the first of these that any case has.
+RESULTS = ["FAILED", "NOT RUN", "DIFFERS", "CHANGED", "ok", "n/a"]
+SECTIONS = {
+    "broken": "A fork that fails one of these is broken in any algorithm:",
+    "textbook": "A fork that fails one of these differs from textbook {algorithm}:",
+    "ours": "Our own departures from the textbook, which a fork is free to drop:",
+}
+INDENT = "\n" + 8 * " "
 
 
 def name_of(item):
     return item.originalname.removeprefix("test_").replace("_", " ")
 
 
+def section_of(item):
+    return item.get_closest_marker("audit").kwargs["section"]
+
+
+def mismatch(error):
+    """Why the check could not call the fork, or None if that is not what went wrong."""
+    frames = [entry for entry in error.traceback if entry.name != "__getattr__"]  # as nn.Module has one
+    raised_in = Path(frames[-1].path)
+    if raised_in.parent != Path(__file__).parent or raised_in.stem == "envs":
+        return None
+    if flag := re.search(r"Args.__init__\(\) got an unexpected keyword argument '(\w+)'", str(error.value)):
+        return f"the script has no --{flag[1].replace('_', '-')}"
+    if error.errisinstance(AttributeError) and inspect.ismodule(error.value.obj):
+        return f"the script has no {error.value.name}"
+    if error.errisinstance((AttributeError, TypeError, KeyError, ValueError, IndexError)):
+        return str(error.value)
+    return None
+
+
 class Audit:
-    def __init__(self, path):
-        if not Path(path).expanduser().is_file():
-            raise pytest.UsageError(f"no script at {path}")
-        try:
-            self.script = load(path)
-            self.original = original(self.script)
-        except (Exception, SystemExit) as error:
-            raise pytest.UsageError(f"nothing was checked: cannot import {path} and read its Args: {error!r}") from None
-        self.passed, self.failed, self.not_run = set(), {}, {}
-        changed = getattr(self.script, "AUDIT_CHANGED", [])
-        self.changed = {
-            " ".join(name.replace("_", " ").lower().split())
-            for name in ([changed] if isinstance(changed, str) else changed)
-        }
-        self.is_textbook = {}
+    def __init__(self, path, settings, departures):
+        self.script, self.departures = open_fork(path), departures
+        self.script.AUDIT_FLAGS = own_flags(self.script, settings)
+        self.changed, self.sections, self.nans = waived(self.script), {}, []
+        self.cases = defaultdict(dict)  # {check: {result: what to say about it}}
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_modifyitems(self, items):
-        # A test for another kind of script has no parameters, which pytest marks as a skip.
+        # A check for the other algorithm has no parameters, which pytest marks as a skip.
         items[:] = [item for item in items if item.get_closest_marker("audit") and not item.get_closest_marker("skip")]
-        self.is_textbook = {name_of(item): "textbook" in item.get_closest_marker("audit").kwargs for item in items}
-        for name in self.changed - self.is_textbook.keys():
-            (nearest,) = difflib.get_close_matches(name, self.is_textbook, n=1, cutoff=0)
-            raise pytest.UsageError(f"AUDIT_CHANGED names no check: {name!r}. Did you mean {nearest!r}?")
-        items[:] = [item for item in items if name_of(item) not in self.changed]
-
-    def names(self, item):
-        names = item.get_closest_marker("audit").args
-        return [name for name in names if find(self.original, name) is not None]
+        self.sections = {name_of(item): section_of(item) for item in items}
+        for name in self.changed - self.sections.keys():
+            hint = f"Did you mean {nearest(name, self.sections)!r}?"
+            raise pytest.UsageError(f"AUDIT_CHANGED names no check: {name!r}. {hint}")
 
     def pytest_runtest_setup(self, item):
-        for name in self.names(item):
-            if reason := reshaped(self.script, name):
-                pytest.skip(reason)
+        if name_of(item) in self.changed:
+            pytest.skip("")
+        if missing := unmet(item):
+            pytest.skip(f"the script has no {' or '.join(missing)}")
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self):
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            self.nans = nans.watch(self.script, monkeypatch)
+            return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, item, call):
         report = yield
-        check, error = name_of(item), call.excinfo
-        if error is None:
-            self.passed |= {check} if call.when == "call" else set()
-            return report
-        raised_in = Path(error.traceback[-1].path)
-        mismatch = error.errisinstance((AttributeError, TypeError, KeyError, ValueError, IndexError))
-        if report.skipped or (mismatch and raised_in.parent == Path(__file__).parent and raised_in.stem != "envs"):
-            self.not_run.setdefault(check, str(error.value))
-            report.outcome, report.longrepr = "skipped", (str(item.path), 0, str(error.value))
-            return report
-        look = f"Look at {', '.join(self.names(item))}."
-        advice = f"{inspect.getdoc(item.function)} {look}"
-        if not error.errisinstance((AssertionError, pytest.fail.Exception)) or raised_in.stem == "envs":
-            frames = [entry for entry in error.traceback if Path(entry.path) == Path(self.script.__file__)]
-            where = f" in {frames[-1].name}, line {frames[-1].lineno + 1}" if frames else ""
-            stopped = f"It stopped{where}: {error.exconly().splitlines()[0]}"
-            # A check that the fork's own error has cut short has found nothing of its own.
-            advice = f"{advice}\n        {stopped}" if raised_in.stem == "envs" else f"{stopped}\n        {look}"
-        self.failed.setdefault(check, advice)
+        if call.excinfo or call.when == "call":
+            result, words = self.judge(item, call.excinfo) if call.excinfo else ("ok", "")
+            self.cases[name_of(item)].setdefault(result, words)
+            if report.failed and result != "FAILED":
+                report.outcome, report.longrepr = "skipped", (str(item.path), 0, words)
         return report
 
+    def judge(self, item, error):
+        if error.errisinstance(pytest.skip.Exception):
+            return "CHANGED" if name_of(item) in self.changed else "n/a", str(error.value)
+        if self.nans:
+            return "FAILED", f"There is a NaN in {self.nans[0]}, so this check could judge nothing else."
+        is_free = section_of(item) == "ours" and not self.departures
+        if reason := mismatch(error):
+            return "n/a" if is_free else "NOT RUN", reason
+        return "DIFFERS" if is_free else "FAILED", self.advice(item, error)
+
+    def advice(self, item, error):
+        names = [name for name in item.get_closest_marker("audit").args if find(self.script, name)]
+        look = f"Look at {', '.join(names)}." if names else ""
+        meaning = f"{inspect.getdoc(item.function)} {look}"
+        in_env = Path(error.traceback[-1].path).stem == "envs"
+        if error.errisinstance(pytest.fail.Exception):
+            return f"{meaning}{INDENT}{error.value}"
+        if error.errisinstance(AssertionError) and not in_env:
+            return meaning
+        frames = [entry for entry in error.traceback if Path(entry.path) == Path(self.script.__file__)]
+        where = f" in {frames[-1].name}, line {frames[-1].lineno + 1}" if frames else ""
+        stopped = f"It stopped{where}: {error.exconly().splitlines()[0]}"
+        # A check that the fork's own error has cut short has found nothing of its own.
+        return f"{meaning}{INDENT}{stopped}" if in_env else f"{stopped}{INDENT}{look}".rstrip()
+
+    def results(self):
+        return {check: min(cases, key=RESULTS.index) for check, cases in self.cases.items()}
+
+    def line(self, check, result):
+        cases = self.cases[check]
+        if result in ("FAILED", "DIFFERS"):
+            return f"{result:8}{check}{INDENT}{cases[result]}"
+        if result == "ok" and "n/a" in cases:
+            return f"{result:8}{check} (in part: {cases['n/a']})"
+        return f"{result:8}{check}: {cases[result]}" if cases[result] else f"{result:8}{check}"
+
     def pytest_terminal_summary(self, terminalreporter):
-        write, not_run = terminalreporter.write_line, self.not_run.keys() - self.failed.keys()
-        write(f"\n{self.script.__file__}, checked as a fork of {self.original.__name__}.py")
-        passed = self.passed - self.failed.keys() - not_run
-        algorithm = "DQN" if "dqn" in traits(self.script) else "PPO"
-        for is_textbook, title in enumerate(["is broken in any algorithm", f"differs from textbook {algorithm}"]):
-            write(f"\nA fork that fails one of these {title}:")
-            section = {check for check, kind in self.is_textbook.items() if kind == is_textbook}
-            for check in sorted(section & passed):
-                write(f"ok      {check}")
-            for check in sorted(section & self.changed):
-                write(f"CHANGED {check}")
-            for check in sorted(section & not_run):
-                write(f"NOT RUN {check}: {self.not_run[check]}", yellow=True)
-            for check in sorted(
-                section & self.failed.keys(), key=lambda x: (self.failed[x].startswith("It stopped"), x)
-            ):
-                write(f"FAILED  {check}\n        {self.failed[check]}", red=True)
+        write, results, kind = terminalreporter.write_line, self.results(), traits(self.script)
+        algorithm = "DQN" if "dqn" in kind else "PPO"
+        write(f"\n{self.script.__file__}, checked as a {'short' if 'short' in kind else 'full'} {algorithm} script")
+        if self.script.AUDIT_FLAGS:
+            write(f"with the flags {self.script.AUDIT_FLAGS}")
+        for section, title in SECTIONS.items():
+            write(f"\n{title.format(algorithm=algorithm)}")
+            checks = [check for check in sorted(results) if self.sections[check] == section]
+            for check in sorted(checks, key=lambda check: -RESULTS.index(results[check])):  # the worst last
+                result = results[check]
+                write(self.line(check, result), red=result == "FAILED", yellow=result in ("NOT RUN", "DIFFERS"))
         write("")
-        if on_purpose := [check for check in self.failed if self.is_textbook[check]]:
+        failed = [check for check, result in results.items() if result == "FAILED"]
+        if on_purpose := [check for check in failed if self.sections[check] == "textbook"]:
+            write("If an added term is the cause, switch it off for the audit, as in: --set rnd_coef=0")
             write(f"If you changed one on purpose, name it in the fork, as in: AUDIT_CHANGED = {on_purpose[:1]}")
-        if "current" not in traits(self.script):
-            write("This is a fork of version 0.1, so the checks of later flags and corrections were left out.")
-        changed = f", {len(self.changed)} changed" if self.changed else ""
-        write(f"audit: {len(passed)} passed, {len(self.failed)} failed, {len(not_run)} not run{changed}")
+        counts = Counter(results.values())
+        rare = {"CHANGED": "changed", "DIFFERS": "unlike our departures", "n/a": "not applicable"}
+        more = "".join(f", {counts[result]} {words}" for result, words in rare.items() if counts[result])
+        write(f"audit: {counts['ok']} passed, {counts['FAILED']} failed, {counts['NOT RUN']} not run{more}")
 
     def pytest_sessionfinish(self, session):
-        if self.not_run and not self.failed:
+        found = set(self.results().values())
+        if "NOT RUN" in found and "FAILED" not in found:
             session.exitstatus = 2

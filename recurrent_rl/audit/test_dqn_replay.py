@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from recurrent_rl.audit.lab import Lab, audit, only, spy, tags, textbook
+from recurrent_rl.audit.lab import Lab
+from recurrent_rl.audit.marks import audit, needs, only, ours, textbook
+from recurrent_rl.audit.scripts import refusals
+from recurrent_rl.audit.tools import spy, tags
 
 pytestmark = only("dqn")
 
@@ -24,6 +27,7 @@ def test_windows_and_burn_in_stay_within_the_episode(script, burn_in):
     trained = set()
     for batch in lab.batches():
         for whole, window in zip(counters(batch, batch.present), counters(batch, batch.valid), strict=True):
+            assert window, "a sequence has no step to train"
             assert whole == list(range(max(window[0] - burn_in, 0), whole[-1] + 1))
             assert len(window) == 4 or window[0] == 0 or window[-1] == whole[-1] - 1  # cut only by an end
         trained |= set(tags(batch.inputs)[batch.valid].tolist())
@@ -42,10 +46,10 @@ def test_an_episode_longer_than_the_buffer_is_sampled_everywhere(script, length)
     assert {step for window in windows for step in window} == set(range(51, 150))
 
 
-@audit("check_args")
+@audit("check_args", "learn")
 def test_a_warm_up_larger_than_the_buffer_is_refused(script, train):
     """A run whose warm-up cannot fit in its replay is allowed to start."""
-    with pytest.raises(script.RunError, match=r"learning-starts.*buffer-size"):
+    with pytest.raises(refusals(script), match=r"learning-starts.*buffer-size"):
         train(learning_starts=1000, buffer_size=100)
 
 
@@ -68,6 +72,7 @@ def test_a_wrapped_replay_gives_only_real_stretches(script):
                 assert not batch.valid[len(stretch) - 1 :, b].any()
 
 
+@needs("--priority-alpha")
 @textbook("Replay.choose", "Replay.prioritise")
 @pytest.mark.parametrize("alpha", [0.0, 1.0])
 def test_whole_episodes_are_drawn_by_priority_and_weights_undo_it(script, alpha):
@@ -84,8 +89,7 @@ def test_whole_episodes_are_drawn_by_priority_and_weights_undo_it(script, alpha)
     assert (lab.sample(beta=0.5).weight.max() ** 2).item() == pytest.approx(batch.weight.max().item(), rel=0.1)
 
 
-@only("current")
-@textbook("Replay.choose")
+@ours("Replay.choose")
 def test_every_step_is_trained_equally_often(script):
     """Without priorities, steps near an episode's ends, or in short episodes, are drawn more or less than others."""
     flags = dict(num_envs=1, episodic_update_len=4, batch_size=4000, priority_alpha=0.0)
@@ -95,8 +99,7 @@ def test_every_step_is_trained_equally_often(script):
     assert len(counts) == 27 and max(counts.values()) < 1.2 * min(counts.values())
 
 
-@only("current")
-@textbook("Replay.choose")
+@ours("Replay.choose")
 def test_importance_weights_are_bounded(script):
     """An episode with a tiny priority gets a huge weight, or is never drawn again."""
     lab = Lab(script, env_kwargs={"lengths": [3]}, batch_size=2000, priority_alpha=1.0)
@@ -107,17 +110,18 @@ def test_importance_weights_are_bounded(script):
     assert 5 < lab.sample().weight.max() <= 11
 
 
+@needs("--priority-alpha")
 @textbook("update", "Replay.prioritise", "Replay.add")
 def test_priorities_follow_the_td_errors(script, monkeypatch):
     """An update does not set priorities to 0.9 of the largest error plus 0.1 of the mean, or new episodes lag."""
     flags = dict(episodic_update_len=None, priority_alpha=0.6, reward_scale=1.0, batch_size=64)
     lab = Lab(script, env_kwargs={"lengths": [4], "rewards": [3.0]}, **flags)
     lab.collect(10)
-    assert lab.replay.arrays["priority"][1].min() > 0
+    assert lab.priorities()[1].min() > 0
     draws, losses = spy(monkeypatch, lab.replay, "sample"), spy(monkeypatch, script, "dqn_loss")
-    script.update(lab.agent, torch.optim.SGD(lab.trained(), lr=0), lab.replay, 0.5, lab.args)
+    lab.update(torch.optim.SGD(lab.trained(), lr=0), beta=0.5)
     (beta, _), (_, episodes) = draws[0]
-    error, priority = losses[0][1][2].numpy(), lab.replay.arrays["priority"]
+    error, priority = losses[0][1][2].numpy(), lab.priorities()
     assert beta == 0.5 and priority[episodes] == pytest.approx(0.9 * error.max(0) + 0.1 * error.sum(0) / 4, rel=1e-4)
     lab.collect(1)
     assert priority[3] == pytest.approx([priority[episodes].max()] * 3)

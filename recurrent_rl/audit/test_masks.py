@@ -4,21 +4,23 @@ import pytest
 import torch
 
 from recurrent_rl.audit import envs
-from recurrent_rl.audit.lab import Lab, audit, only
+from recurrent_rl.audit.lab import Lab
+from recurrent_rl.audit.marks import audit, case, needs, only
+from recurrent_rl.audit.scripts import refusals, traits
 
-pytestmark = only("masks")
+pytestmark = needs("action masks")
 
 
-@audit("Spaces.mask", "find_masks", "collect", "evaluate", "Policy")
+@audit("Spaces.mask", "find_masks", "Runner.observe", "collect", "evaluate", "Policy")
 @pytest.mark.parametrize(
     ("how", "kind", "actions", "mode"),
     [
         ("method", "bool", "discrete", "sync"),
         ("method", "list", "multi", "async"),
         ("info", "int8", "start", "sync"),
-        ("info", "list", "binary", "sync"),
-        ("dict", "float32", "multi_start", "sync"),
-        ("dict", "int8", "discrete", "async"),
+        case("info", "list", "binary", "sync", needing="MultiDiscrete actions"),
+        case("dict", "float32", "multi_start", "sync", needing="MultiDiscrete actions"),
+        case("dict", "int8", "discrete", "async", needing="Spaces"),
     ],
 )
 def test_no_illegal_action_is_taken(script, train, how, kind, actions, mode):
@@ -26,13 +28,15 @@ def test_no_illegal_action_is_taken(script, train, how, kind, actions, mode):
     kwargs = dict(how=how, kind=kind, actions=actions)
     folder, summary = train(env="Masked", env_kwargs=kwargs, vector_mode=mode, eval_episodes=6)
     assert summary["eval_return_mean"] == summary["eval_return_no_memory"] == 5
+    if not hasattr(script, "load_agent"):
+        return
     policy, env = script.load_agent(folder / "checkpoint.pt"), envs.Masked(**kwargs, lengths=[99])
     obs, _ = env.reset(seed=0)
     for _ in range(20):
         obs, *_ = env.step(policy(obs) if how == "dict" else policy(obs, action_mask=env.shown()))
 
 
-@audit("collect", "gather", "ppo_loss", "CategoricalActor.score")
+@audit("collect", "gather", "ppo_loss", "CategoricalActor.score", "Agent.policy")
 @only("ppo")
 def test_the_update_uses_each_steps_own_mask(script):
     """The KL is not 0 before the first step, or a figure depends on the logits of illegal actions."""
@@ -41,20 +45,21 @@ def test_the_update_uses_each_steps_own_mask(script):
     for batch in lab.batches():
         plain = lab.loss(batch)
         assert plain[1]["losses/approx_kl"] < 1e-6 and plain[2].abs().max() < 1e-4
-        boost = 1e12 * ~batch.inputs.mask.flatten(-2)
-        with lab.agent.actor.net.register_forward_hook(lambda module, args, logits, boost=boost: logits + boost):
+        boost = 1e12 * ~batch.inputs.mask.flatten(2)
+        with lab.policy_head().register_forward_hook(lambda module, args, logits, boost=boost: logits + boost):
             torch.testing.assert_close(lab.loss(batch), plain)
-    with lab.agent.actor.net.register_forward_hook(lambda module, args, logits: 0 * logits):
+    with lab.policy_head().register_forward_hook(lambda module, args, logits: 0 * logits):
         entropy = lab.loss(batch)[1]["losses/entropy"]
-    torch.testing.assert_close(entropy, batch.inputs.mask.sum(-1).log().sum(-1)[batch.valid].mean())
+    choices = batch.inputs.mask[batch.valid].sum(-1)
+    torch.testing.assert_close(entropy, choices.log().sum() / len(choices))
 
 
-@audit("Spaces.mask")
+@audit("Spaces.mask", "Runner.observe")
 @pytest.mark.parametrize("how", ["method", "info"])
 @pytest.mark.parametrize(
     ("broken", "message"), [("empty", "env 0.*empty"), ("long", r"env 0.*\(5,\).*6"), ("additive", "negative")]
 )
 def test_a_bad_mask_is_an_error(script, train, how, broken, message):
     """An empty mask on a live step, or a mask of the wrong shape, does not stop the run with a message."""
-    with pytest.raises(script.RunError, match=message):
+    with pytest.raises(refusals(script), match=message if "full" in traits(script) else "env 0"):
         train(env="Masked", env_kwargs={"broken": broken, "actions": "multi", "how": how})

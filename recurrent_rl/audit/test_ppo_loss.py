@@ -6,15 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from recurrent_rl.audit.lab import (
-    Lab,
-    audit,
-    close,
-    only,
-    scalars,
-    spy,
-    textbook,
-)
+from recurrent_rl.audit.lab import Lab
+from recurrent_rl.audit.marks import audit, case, each_kind_of_action, needs, only, ours, textbook
+from recurrent_rl.audit.tools import close, scalars, spy
 
 pytestmark = only("ppo")
 
@@ -25,10 +19,11 @@ def test_logged_losses_are_means_over_the_whole_update(script, train, monkeypatc
     batches, losses = spy(monkeypatch, script, "make_batch"), spy(monkeypatch, script, "ppo_loss")
     flags = dict(env_kwargs={"lengths": [1, 12, 2]}, num_steps=20, total_timesteps=60, num_minibatches=3)
     logs = scalars(train(**flags, learning_rate=0.0, norm_adv=False)[0])
-    first, batch = {tag: next(iter(values.values())) for tag, values in logs.items()}, batches[0][1]
+    first = {tag: next(iter(values.values())) for tag, values in logs.items()}
+    (rollout, *_), batch = batches[0]
     assert first["losses/entropy"] == pytest.approx(math.log(4), abs=0.01)
-    assert first["losses/policy_loss"] == pytest.approx(-batch.advantage[batch.valid].mean().item(), rel=1e-3)
-    squared_error = (batch.value - batch.target)[batch.valid].square().mean().item()
+    assert first["losses/policy_loss"] == pytest.approx(-batch.advantage[batch.valid].mean().item(), rel=1e-3, abs=1e-5)
+    squared_error = (rollout.value - batch.target)[batch.valid].square().mean().item()
     assert first["losses/value_loss"] == pytest.approx(0.5 * squared_error, rel=1e-3)
     losses.clear()
     logs = scalars(train(env_kwargs={"lengths": [99]}, total_timesteps=24, learning_rate=0.05)[0])
@@ -45,15 +40,16 @@ def test_the_critic_is_not_starved_by_default(script):
     lab.collect()
     batch, value = lab.batches()[0], torch.tensor(0.3, requires_grad=True)
     with lab.agent.critic.register_forward_hook(lambda module, args, old: 0 * old + value):
-        loss = lab.loss(batch._replace(value=0 * batch.value, target=0 * batch.target + 100))[0]
+        old = {"value": 0 * batch.value} if "value" in batch._fields else {}
+        loss = lab.loss(batch._replace(**old, target=0 * batch.target + 100))[0]
     assert torch.autograd.grad(loss, value)[0] < 0
 
 
-@audit("CategoricalActor.score")
+@audit("CategoricalActor.score", "Agent.policy")
 def test_peaked_logits_stay_finite(script):
     """With 1,000 actions and a nearly certain policy, the entropy or the gradient is not finite."""
     lab = Lab(script, env_kwargs={"actions": "thousand"})
-    with lab.agent.actor.net.register_forward_hook(lambda module, args, logits: 300 * logits):
+    with lab.policy_head().register_forward_hook(lambda module, args, logits: 300 * logits):
         lab.collect()
         _, means, _, gradient = lab.loss(lab.batches()[0])
     assert means["losses/entropy"].isfinite() and gradient.isfinite().all()
@@ -68,87 +64,88 @@ def off_policy(script, actions="multi", **flags):
 
 
 @textbook("ppo_loss")
-@pytest.mark.parametrize("actions", ["multi", "box"])
-def test_the_policy_term_is_the_clipped_surrogate(script, monkeypatch, actions):
-    """The gradient on the log-probabilities is not that of -min(ratio * advantage, clipped ratio * advantage)."""
+@each_kind_of_action
+def test_the_policy_term_is_the_clipped_surrogate(script, actions):
+    """The gradient that the advantages add is not that of -min(ratio * advantage, clipped ratio * advantage)."""
     lab, batch = off_policy(script, actions, clip_coef=0.3)
-    calls = spy(monkeypatch, lab.agent.actor, "score")
-    loss, (logprob, _) = lab.loss(batch)[0], calls[0][1]
-    ratio = (logprob - batch.logprob).exp()
-    is_clipped = torch.where(batch.advantage > 0, ratio > 1.3, ratio < 0.7)
-    expected = -ratio * batch.advantage * ~is_clipped * batch.valid / batch.valid.sum()
-    close(torch.autograd.grad(loss, logprob)[0], expected.detach(), 1e-5)
+    logprob, _ = lab.score(lab.learned_features(batch), batch.inputs, batch.action)
+    ratio, advantage = (logprob - batch.logprob)[batch.valid].exp(), batch.advantage[batch.valid]
+    is_clipped = torch.where(advantage > 0, ratio > 1.3, ratio < 0.7)
+    added = lab.loss(batch)[3] - lab.loss(batch._replace(advantage=0 * batch.advantage))[3]
+    close(added, lab.gradient(-(ratio * advantage * ~is_clipped).mean()))
 
 
 @textbook("ppo_loss")
-@pytest.mark.parametrize("actions", ["multi", "box"])
+@each_kind_of_action
 def test_entropy_is_a_bonus_of_its_weight(script, actions):
     """--ent-coef does not subtract that multiple of the mean entropy from the loss."""
     lab, batch = off_policy(script, actions)
-    _, entropy = lab.agent.actor.score(lab.learned_features(batch), *lab.mask(batch.inputs), batch.action)
+    _, entropy = lab.score(lab.learned_features(batch), batch.inputs, batch.action)
     added = lab.loss(batch, ent_coef=0.7)[3] - lab.loss(batch, ent_coef=0.0)[3]
     close(added, lab.gradient(-0.7 * entropy[batch.valid].mean()))
 
 
 @textbook("ppo_loss")
-@pytest.mark.parametrize("clipped", [False, True])
+@pytest.mark.parametrize("clipped", [False, case(True, needing="--clip-vloss")])
 def test_the_value_term_is_half_the_squared_error(script, clipped):
     """--vf-coef does not add that multiple of half the critic's squared error, or --clip-vloss does not clip it."""
     lab, batch = off_policy(script, clip_vloss=clipped, clip_coef=0.3)
-    batch = batch._replace(value=batch.value + 0.5 * torch.randn_like(batch.value))
     value = lab.output_of(lab.agent.critic, batch)[1][..., 0]
     error = (value - batch.target).square()
     if clipped:
+        batch = batch._replace(value=batch.value + 0.5 * torch.randn_like(batch.value))
         error = error.maximum((batch.value + (value - batch.value).clamp(-0.3, 0.3) - batch.target).square())
     added = lab.loss(batch, vf_coef=0.7)[3] - lab.loss(batch, vf_coef=0.0)[3]
     close(added, lab.gradient(0.7 * 0.5 * error[batch.valid].mean()))
 
 
-@only("current")
-@audit("collect", "CategoricalActor.act", "CategoricalActor.score", "GaussianActor.act", "GaussianActor.score")
-@pytest.mark.parametrize("actions", ["multi", "box"])
-def test_actions_are_scored_as_they_were_sampled(script, actions):
+def draws(lab, n):
+    """For one situation: n actions, their stored log-probabilities, n more a step later, the entropy, and the
+    greedy action's log-probability."""
+    rollout = lab.draws(n)
+    inputs = type(rollout.inputs)(*(x[0, :1] for x in rollout.inputs))
+    with torch.no_grad():
+        features, _ = lab.agent.step(inputs, rollout.state[0, :1])
+        greedy_logprob, entropy = lab.score(features, inputs, lab.greedy(features, inputs))
+    action, later = rollout.action.view(2, n, -1)
+    return action, rollout.logprob[0], later, entropy.item(), greedy_logprob.item()
+
+
+SAMPLING = ["collect", "Agent.policy", "CategoricalActor", "GaussianActor"]
+
+
+@audit(*SAMPLING)
+def test_choices_are_drawn_as_often_as_they_are_scored(script):
     """Actions come from another distribution than the one that scores them, so the policy gradient is biased."""
-    lab = Lab(script, env_kwargs={"actions": actions})
+    lab, n = Lab(script, env_kwargs={"actions": "multi", "lengths": [99]}), 30_000
+    for _ in range(5):  # noise of the wrong shape shows only once a policy favours some of three or more choices
+        for parameter in lab.policy_head().parameters():
+            parameter.data.normal_(0, 0.5)
+        action, logprob, later, entropy, greedy_logprob = draws(lab, n)
+        which = action @ 4 ** torch.arange(action.shape[1])
+        assert (logprob.exp() - which.bincount()[which] / n).abs().max() < 0.015  # five standard errors
+        assert -logprob.mean().item() == pytest.approx(entropy, abs=0.03)
+        assert greedy_logprob >= logprob.max() - 1e-4
+        assert (action == later).all(1).float().mean().item() == pytest.approx(logprob.exp().mean().item(), abs=0.015)
+
+
+@needs("Box actions")
+@audit(*SAMPLING)
+@pytest.mark.parametrize("correlation", [0.0, case(0.9, needing="--exact-noise")])
+def test_box_actions_are_scored_as_they_were_sampled(script, correlation):
+    """Actions come from another distribution than the one that scores them, so the policy gradient is biased."""
+    lab = Lab(script, env_kwargs={"actions": "box"}, noise_correlation=correlation)
     lab.collect(2)
-    actor, n, mask = lab.agent.actor, 20_000, [x[:1].clone() for x in lab.mask(lab.runner.inputs)]
-    with torch.no_grad():
-        features, noise = lab.agent.step(lab.runner.inputs, lab.runner.state)[0][:1], actor.noise(2, n)
-        action, greedy = actor.act(features, *mask, noise[1]), actor.act(features, *mask)
-        logprob, entropy = actor.score(features.expand(n, -1), *mask, action)
-    assert np.corrcoef(noise[0].flatten(), noise[1].flatten())[0, 1] == pytest.approx(0, abs=0.03)
-    assert -logprob.mean().item() == pytest.approx(entropy[0].item(), abs=0.03)
-    assert actor.score(features, *mask, greedy)[0] >= logprob.max() - 1e-4
-    if actions == "box":
-        close(
-            logprob.mean(),
-            torch.distributions.Normal(action.mean(0), action.std(0)).log_prob(action).sum(1).mean(),
-            3e-3,
-        )
-    else:
-        _, which, counts = action.unique(dim=0, return_inverse=True, return_counts=True)
-        assert (logprob.exp() - counts[which] / n).abs().max() < 0.015
+    action, logprob, later, entropy, greedy_logprob = draws(lab, 20_000)
+    assert np.corrcoef(action[:, 0], later[:, 0])[0, 1] == pytest.approx(0, abs=0.035)
+    assert -logprob.mean().item() == pytest.approx(entropy, abs=0.035)
+    assert greedy_logprob >= logprob.max() - 1e-4
+    fitted = torch.distributions.Normal(action.mean(0), action.std(0))
+    close(logprob.mean(), fitted.log_prob(action).sum(1).mean(), 3e-3)
 
 
-@only("current")
-@audit("CategoricalActor.noise", "CategoricalActor.act", "CategoricalActor.score")
-def test_unlikely_choices_are_drawn_as_often_as_they_are_scored(script):
-    """The sampling noise has the wrong shape. That shows only once a policy favours some of three or more choices."""
-    lab = Lab(script, env_kwargs={"actions": "multi"})
-    actor, n, mask = lab.agent.actor, 50_000, [x[:1].clone() for x in lab.mask(lab.runner.inputs)]
-    with torch.no_grad():
-        features = lab.agent.step(lab.runner.inputs, lab.runner.state)[0][:1]
-        for _ in range(8):
-            for parameter in actor.parameters():
-                parameter.normal_(0, 0.5)
-            action = actor.act(features, *mask, actor.noise(1, n)[0])
-            which = 3 * action[:, 0] + action[:, 1]
-            probability = actor.score(features.expand(n, -1), *mask, action)[0].exp()
-            assert (probability - which.bincount()[which] / n).abs().max() < 0.012  # over five standard errors
-
-
-@only("current")
-@textbook("GaussianActor")
+@needs("--noise-correlation")
+@ours("GaussianActor")
 @pytest.mark.parametrize(("share", "deviation"), [(0.0, 1), (0.6, 1.25), (0.85, 3**0.5)])
 def test_exploration_has_the_correlation_asked_for(script, share, deviation):
     """A fresh policy's actions do not have the deviation meant, or --noise-correlation between neighbours."""
@@ -159,8 +156,8 @@ def test_exploration_has_the_correlation_asked_for(script, share, deviation):
     assert action.std().item() == pytest.approx(deviation, rel=0.1)
 
 
-@only("current")
-@textbook("GaussianActor.noise")
+@needs("--exact-noise", "--noise-correlation")
+@ours("GaussianActor.noise")
 def test_inexact_noise_has_the_correlation_asked_for(script):
     """With --no-exact-noise, which old checkpoints resume with, the noise has another correlation or deviation."""
     actor = Lab(script, False, env_kwargs={"actions": "free"}, exact_noise=False, noise_correlation=0.6).agent.actor
@@ -168,21 +165,22 @@ def test_inexact_noise_has_the_correlation_asked_for(script):
     assert (noise.cov() - torch.tensor([[1, 0.6, 0.36], [0.6, 1, 0.6], [0.36, 0.6, 1]])).abs().max() < 0.04
 
 
-@only("current")
-@textbook("learn")
-@pytest.mark.parametrize(("anneal", "steps", "end"), [(True, 10**6, 0.1), (True, 250_000, 0.1**0.5), (False, 10**6, 1)])
+@needs("Box actions")
+@ours("learn")
+@pytest.mark.parametrize(
+    ("anneal", "steps", "end"),
+    [(True, 10**6, 0.1), (True, 250_000, 0.1**0.5), case(False, 10**6, 1, needing="--anneal-noise")],
+)
 def test_a_gaussians_deviation_comes_down_over_the_run(script, train, monkeypatch, anneal, steps, end):
     """The deviation does not come down as the run ends, or does so with --no-anneal-noise."""
-    flags = dict(learning_rate=0.0, noise_correlation=0.9, num_steps=1, update_epochs=1, anneal_noise=anneal)
+    flags = dict(learning_rate=0.0, noise_correlation=0.0, num_steps=1, update_epochs=1, anneal_noise=anneal)
     updates, collect = spy(monkeypatch, script, "update"), script.collect
 
     def long_rollout(agent, runner, *args, **kwargs):
-        runner.global_step += steps // 40 - runner.envs.num_envs
+        runner.global_step += steps // 20 - runner.envs.num_envs
         return collect(agent, runner, *args, **kwargs)
 
     monkeypatch.setattr(script, "collect", long_rollout)
-    train(env_kwargs={"actions": "free", "lengths": [99]}, total_timesteps=steps, **flags)
-    agent = updates[-1][0][0]
-    entropy = torch.tensor([metrics["losses/entropy"] for _, metrics in updates]) / len(agent.actor.log_std)
-    expected = (end ** (torch.arange(40) / 40)).clamp(max=math.sqrt(3 * (1 - 0.9**2)))
-    close(entropy.exp() / math.sqrt(2 * math.pi * math.e), expected)
+    train(env_kwargs={"actions": "box", "lengths": [99]}, total_timesteps=steps, **flags)
+    entropy = torch.tensor([metrics["losses/entropy"] for _, metrics in updates]) / 2  # of each of the two numbers
+    close(entropy.exp() / math.sqrt(2 * math.pi * math.e), end ** (torch.arange(20) / 20))

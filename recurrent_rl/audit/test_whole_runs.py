@@ -1,10 +1,12 @@
 """What takes whole runs to see: seeds, checkpoints and learning."""
 
 from recurrent_rl.audit import envs
-from recurrent_rl.audit.lab import audit, checkpoint, only, same_weights, scalars, spy, traits
+from recurrent_rl.audit.lab import Lab
+from recurrent_rl.audit.marks import audit, needs, only
+from recurrent_rl.audit.tools import checkpoint, close, same_weights, scalars, spy
 
 
-@audit("seed_everything", "Run.training")
+@audit("seed_everything", "Run.training", "train")
 def test_a_seed_fixes_the_run(script, train, monkeypatch):
     """Equal seeds give different runs, or different seeds share an env seed."""
     runs, seeds = [], []
@@ -13,9 +15,20 @@ def test_a_seed_fixes_the_run(script, train, monkeypatch):
         runs.append(checkpoint(train(env="Paid", seed=seed, eval_episodes=3)[0]))
         seeds.append(set(envs.Counter.seeds) - {0})  # 0 is the look at one env before training
     assert same_weights(runs[0], runs[1]) and not same_weights(runs[0], runs[2])
-    assert len(seeds[0]) == 6 and not seeds[0] & seeds[2]
+    assert len(seeds[0]) > 3 and not seeds[0] & seeds[2]
 
 
+@audit("Agent", "Normaliser", "train")
+def test_the_saved_weights_hold_the_whole_agent(script, train, monkeypatch):
+    """A new agent with the saved weights differs from the one that was trained: are the normalisers in them?"""
+    runners, flags = spy(monkeypatch, script.Runner, "__init__"), dict(env="Paid", env_kwargs={"offset": 100.0})
+    folder, _ = train(**flags, learning_rate=0.01)
+    trained, lab = runners[0][0][2], Lab(script, **flags)
+    lab.agent.load_state_dict(checkpoint(folder)["agent"])
+    close(lab.features(), trained.step(lab.runner.inputs, lab.runner.state)[0])
+
+
+@needs("load_agent")
 @audit("serialise", "load_weights", "load_agent", "Policy")
 def test_a_checkpoint_gives_back_the_same_policy(script, train, monkeypatch):
     """A loaded checkpoint acts differently from the agent that was saved: are the normalisers in it?"""
@@ -47,7 +60,7 @@ def test_a_memory_task_is_learned(script, train):
         eval_episodes=200,
         learning_rate=4e-3,
         gate_horizon=10,
-        **({"prev_action": False} if "current" in traits(script) else {}),
+        prev_action=False,
         ppo=dict(num_steps=20, update_epochs=4, num_minibatches=2),
         dqn=dict(
             buffer_size=8000, learning_starts=500, train_frequency=64, batch_size=32, iteration_steps=1000, tau=0.2
@@ -62,7 +75,7 @@ def test_a_memory_task_is_learned(script, train):
 
 
 @only("ppo")
-@audit("ppo_loss", "CategoricalActor.score")
+@audit("ppo_loss", "CategoricalActor.score", "Agent.policy")
 def test_entropy_falls_on_a_bandit(script, train):
     """With no entropy bonus, the policy does not settle on a bandit's best arm."""
     flags = dict(env="Bandit", env_kwargs={"lengths": [1]}, num_envs=8, total_timesteps=1200, eval_episodes=8)

@@ -1,0 +1,50 @@
+"""Loads a script, and tells what it is from what it holds, never from its name."""
+
+import dataclasses
+import importlib.util
+import sys
+from functools import cache, reduce
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]  # the checkout, or the folder that the scripts are installed in
+SCRIPTS = ["ppo_lstm", "ppo_lstm_masked", "ppo_lstm_wholeseq", "dqn_lstm_episodic"]
+SHORT_SCRIPTS = [f"short/{name}" for name in SCRIPTS]  # in a checkout only
+
+
+@cache
+def load(path):
+    """Imports a script from anywhere, under any file name."""
+    path = Path(path).expanduser().resolve()
+    if path.stem in SCRIPTS and (found := importlib.util.find_spec(path.stem)) and Path(found.origin).resolve() == path:
+        return importlib.import_module(path.stem)
+    sys.path.append(str(path.parent))
+    loader = importlib.machinery.SourceFileLoader(f"fork_{len(sys.modules)}", str(path))
+    spec = importlib.util.spec_from_loader(loader.name, loader)
+    sys.modules[loader.name] = module = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module
+
+
+def find(script, name):
+    """What a dotted name stands for in the script, or None."""
+    return reduce(lambda owner, key: getattr(owner, key, None), name.split("."), script)
+
+
+def flags_of(script):
+    return {field.name for field in dataclasses.fields(script.Args)}
+
+
+def refusals(script):
+    """The errors with which the script stops on purpose."""
+    return getattr(script, "RunError", SystemExit)
+
+
+def traits(script):
+    found = {"full" if hasattr(script, "read_spaces") else "short"}
+    if script.__name__ in (SCRIPTS[0], SCRIPTS[3]):
+        found.add("sample")  # for slow tests of shared code
+    if hasattr(script, "find_masks") or "mask" in (find(script, "Inputs._fields") or ()):
+        found.add("masks")
+    if "buffer_size" in flags_of(script) or hasattr(script, "Replay"):
+        return found | {"dqn"}
+    return found | {"ppo", "truncated" if "bptt_len" in flags_of(script) else "wholeseq"}
