@@ -78,6 +78,7 @@ EXPERIMENTS: dict[str, Experiment] = {
         for name, (script, flags) in REACH.items()
         for distance, steps in DISTANCES.items()
     },
+    "race": run(PPO, LANDER, 1e6, stop_at=SOLVED[LANDER]),
     "race-release": run(f"0.2:{PPO}", LANDER, 1e6, stop_at=SOLVED[LANDER]),
     "race-RecurrentPPO": ("RecurrentPPO", RACE),
     "race-SampleFactory": ("SampleFactory", RACE),

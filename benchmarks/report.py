@@ -8,16 +8,18 @@ import statistics
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
-from benchmarks.experiments import ABLATIONS
+from benchmarks import figures
+from benchmarks.experiments import ABLATIONS, DISTANCES, REACH
 from benchmarks.store import ROOT, load
-from recurrent_rl.compare import draw, interval, table
+from benchmarks.suite import OURS, scores, suite_table
+from benchmarks.tasks import TASKS
+from recurrent_rl.compare import table
 
-PAGE, PLOTS = ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "images"
+PAGE = ROOT / "docs" / "benchmarks.md"
 RACERS = {
-    "lander": "ppo_lstm.py",
-    "race-release": "ppo_lstm.py 0.1",
+    "race": "ppo_lstm.py",
+    "race-release": "ppo_lstm.py 0.2",
     "race-SampleFactory": "Sample Factory",
     "race-RecurrentPPO": "RecurrentPPO",
 }
@@ -27,44 +29,33 @@ def number(x: float) -> str:
     return f"{x:.2f}" if abs(x) < 20 else f"{x:.0f}"
 
 
-def with_interval(runs: list[dict[str, Any]], key: str = "eval_return_mean") -> str:
-    if not runs:
-        return ""
-    mean, half = interval([run[key] for run in runs])
-    return number(mean) + ("" if np.isnan(half) else f" ± {half:.2f}" if abs(mean) < 20 else f" ± {half:.0f}")
+def mean_of(runs: list[dict[str, Any]], key: str = "eval_return_mean") -> str:
+    return number(statistics.mean(run[key] for run in runs)) if runs and key in runs[0] else ""
 
 
 def learning_table(names: str) -> str:
     rows = []
     for name in names.split():
-        if not (runs := load("learning", name)):
-            continue
-        steps, seconds = runs[0]["flags"]["total_timesteps"], statistics.median(run["train_seconds"] for run in runs)
-        seeds = ", ".join(number(run["eval_return_mean"]) for run in runs)
-        scores = [f"**{with_interval(runs)}**", seeds, with_interval(runs, "eval_return_sampled")]
-        rows.append(
-            [
-                f"`{name}`",
-                f"{steps / 1000:,.0f}k",
-                *scores,
-                with_interval(load("learning", f"release-{name}")),
-                f"{seconds:.0f}",
-            ]
-        )
-    head = ["Experiment", "Steps", "Greedy", "Each seed, from 1", "Sampled", "Version 0.1", "Seconds"]
-    filled_columns = [i for i in range(len(head)) if any(row[i] for row in rows)]
-    return table([head[i] for i in filled_columns], [[row[i] for i in filled_columns] for row in rows])
+        if runs := load("learning", name):
+            seeds = ", ".join(number(run["eval_return_mean"]) for run in runs)
+            others = [mean_of(runs, "eval_return_sampled"), mean_of(runs, "eval_return_no_memory")]
+            steps = f"{runs[0]['flags']['total_timesteps'] / 1000:,.0f}k"
+            rows.append([f"`{name}`", steps, f"**{mean_of(runs)}**", seeds, *others])
+    return table(["Experiment", "Steps", "Greedy", "Each seed, from 1", "Sampled", "Memory wiped"], rows)
 
 
-def ablation_table(tasks: str) -> str:
-    def cell(name: str) -> str:
-        if not (scores := [run["eval_return_mean"] for run in load("learning", name) if run["seed"] <= 3]):
-            return ""
-        return f"**{number(statistics.mean(scores))}** ({', '.join(map(number, scores))})"
+def reach_table(_: str) -> str:
+    rows = [[name, *(mean_of(load("learning", f"{name}-cue-{x}")) for x in DISTANCES)] for name in REACH]
+    return table(["Agent", *(f"{distance}, in {steps / 1000:,.0f}k" for distance, steps in DISTANCES.items())], rows)
 
-    suffixes = {"the defaults": ""} | {f"`{name}`": f"-{name}" for name in ABLATIONS}
-    rows = [[label, *(cell(task + suffix) for task in tasks.split())] for label, suffix in suffixes.items()]
-    return table(["Ablation", *(f"`{task}`" for task in tasks.split())], rows)
+
+def ablation_table(_: str) -> str:
+    ours, rows = scores(load("suite"), OURS), []
+    for name in ABLATIONS:
+        found = scores(load("suite"), name).items()
+        cells = [f"`{task}` {np.mean(x):.2f} against {np.mean(ours[task][: len(x)]):.2f}" for task, x in found]
+        rows.append([f"`{name}`", "; ".join(cells) or "not run"])
+    return table(["Ablation", "Its score against the defaults', on the same seeds"], rows)
 
 
 def race_table(_: str) -> str:
@@ -84,8 +75,8 @@ def speed_table(cases: str) -> str:
     for case in cases.split():
         rounds = load("speed", case)[0]["rounds"]
         first = next(iter(rounds[0]))
-        for name, figures in rounds[0].items():
-            median = {key: statistics.median(r[name][key] for r in rounds) for key in figures}
+        for name, measured in rounds[0].items():
+            median = {key: statistics.median(r[name][key] for r in rounds) for key in measured}
             ratios = [r[first]["sps"] / r[name]["sps"] for r in rounds]
             ratio = f"**{statistics.median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
             shares = " / ".join(f"{median[key]:.0%}" for key in ("env", "acting", "update") if key in median)
@@ -99,8 +90,8 @@ def memory_table(_: str) -> str:
     for row in load("memory")[0]["rows"]:
         flags = row["flags"]
         size = f"{flags['buffer_size']:,} steps" if "buffer_size" in flags else f"{flags['num_envs']} envs"
-        figures = (str(row[key] or "") for key in ("halfway_mb", "end_mb", "peak_mb", "sample_ms"))
-        rows.append([row["script"], size, *figures])
+        cells = (str(row[key] or "") for key in ("halfway_mb", "end_mb", "peak_mb", "sample_ms"))
+        rows.append([row["script"], size, *cells])
     return table(["Script", "Size", "MB halfway", "MB at the end", "Peak MB", "ms to sample"], rows)
 
 
@@ -121,43 +112,17 @@ def mutation_table(_: str) -> str:
     return table(["Script", "Mutants", "Caught, of those that change behaviour", "Of those that do so silently"], rows)
 
 
-def plot_race() -> None:
-    figure = Figure((10, 3.6), dpi=80, layout="constrained")
-    panels = figure.subplots(1, 2, sharey=True)
-    for x, axes in zip(("steps", "seconds"), panels, strict=True):
-        for name, label in RACERS.items():
-            if runs := load("learning", name):
-                ending = ", stopped once solved" if all(run["solved"] for run in runs) else ", cut short"
-                note = "" if name == "lander" else ending
-                draw(axes, f"{label} (n={len(runs)}{note})", [run["curve"] for run in runs], x)
-    panels[0].set(title="LunarLanderNoVel", ylabel="training return", ylim=(-300, 320))
-    figure.legend(*panels[1].get_legend_handles_labels(), fontsize="small", loc="outside lower center", ncols=4)
-    figure.savefig(PLOTS / "lander.png")
-
-
-def plot_memory() -> None:
-    tasks = [task for task in ["cartpole", "lander-500k", "cue-25"] if load("learning", f"{task}-no-memory")]
-    figure = Figure((5 * len(tasks), 3.2), dpi=80, layout="constrained")
-    for task, axes in zip(tasks, figure.subplots(1, len(tasks), squeeze=False)[0], strict=True):
-        for suffix, label in {"": "LSTM", "-4-frames": "4 frames", "-no-memory": "no memory"}.items():
-            curves = [run["curve"] for run in load("learning", task + suffix)]
-            draw(axes, f"{label} (n={len(curves)})", curves, "steps")
-        axes.set(title=task, ylabel="training return")
-        axes.ticklabel_format(axis="x", scilimits=(0, 0))
-        axes.legend(fontsize="small")
-    figure.savefig(PLOTS / "memory.png")
-
-
 def filled(page: str) -> str:
     """Each table stands between `<!-- KIND: WHICH -->` and `<!-- end -->`."""
     makers = {"learning": learning_table, "ablation": ablation_table, "race": race_table}
     makers |= {"speed": speed_table, "memory": memory_table, "mutation": mutation_table}
+    makers |= {"reach": reach_table, "suite": lambda _: suite_table(load("suite"), list(TASKS))}
     return re.sub(
         r"(?s)(<!-- (\w+): ([^\n]*) -->\n).*?(<!-- end -->)", lambda m: f"{m[1]}{makers[m[2]](m[3])}\n{m[4]}", page
     )
 
 
 if __name__ == "__main__":
-    plot_race()
-    plot_memory()
+    figures.plot_suite()
+    figures.plot_reach()
     PAGE.write_text(filled(PAGE.read_text()))

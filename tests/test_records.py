@@ -1,15 +1,13 @@
-"""The benchmarks page says what the records say, and the records are those of today's experiments."""
+"""The pages say what the records say, and the records are those of today's experiments."""
 
 import re
+import statistics
 
 import pytest
 
-from benchmarks import report, store
-from benchmarks.experiments import ABLATIONS, EXPERIMENTS, SUITE
-
-
-def names_in_tables(kind):
-    return " ".join(re.findall(rf"<!-- {kind}: (.*) -->", report.PAGE.read_text())).split()
+from benchmarks import report, store, suite
+from benchmarks.experiments import DISTANCES, EXPERIMENTS, REACH
+from benchmarks.tasks import TASKS
 
 
 def test_the_tables_are_those_that_the_records_give():
@@ -17,29 +15,47 @@ def test_the_tables_are_those_that_the_records_give():
     assert report.filled(page) == page, "run python -m benchmarks.report"
 
 
-def test_every_row_has_records_and_every_record_is_shown():
-    rows, recorded = set(names_in_tables("learning")), {record["name"] for record in store.load("learning")}
-    assert rows >= set(SUITE)
-    assert recorded >= rows | set(report.RACERS)
-    ablations = {f"{task}-{name}" for task in names_in_tables("ablation") for name in ABLATIONS}
-    assert recorded <= rows | set(report.RACERS) | ablations | {f"release-{name}" for name in rows}
+def test_every_record_is_shown():
+    rows = " ".join(re.findall(r"<!-- learning: (.*) -->", report.PAGE.read_text())).split()
+    shown = {*rows, *report.RACERS, *(f"{name}-cue-{distance}" for name in REACH for distance in DISTANCES)}
+    assert {record["name"] for record in store.load("learning")} <= shown <= EXPERIMENTS.keys()
 
 
-def test_every_ablation_has_a_record():
-    recorded = {record["name"] for record in store.load("learning")}
-    tasks = names_in_tables("ablation")
-    assert [name for name in ABLATIONS if not recorded & {f"{task}-{name}" for task in tasks}] == []
+def test_the_readmes_claim_is_the_recorded_one():
+    scores = [run["eval_return_mean"] for run in store.load("learning", "short-lander")]
+    readme = " ".join((store.ROOT / "README.md").read_text().split())
+    assert f"mean score of {statistics.mean(scores):.0f} over seeds 1 to {len(scores)}" in readme
 
 
-def test_the_suite_has_the_releases_scores_to_print():
-    assert store.load("learning", "release-lander") and store.load("learning", "release-cartpole")
-
-
-def test_records_have_their_experiments_flags_and_no_seed_is_left_out():
-    for name in {record["name"] for record in store.load("learning") if not record["name"].startswith("release-")}:
-        records = store.load("learning", name)
+@pytest.mark.parametrize("kind", ["learning", "suite"])
+def test_records_have_their_experiments_flags_and_no_seed_is_left_out(kind):
+    for name in {record["name"] for record in store.load(kind)}:
+        records = store.load(kind, name)
         assert [record["seed"] for record in records] == list(range(1, len(records) + 1)), name
-        assert all((record["trainer"], record["flags"]) == EXPERIMENTS[name] for record in records), name
+        for record in records:
+            if kind == "suite":
+                assert record["steps"] == TASKS[record["task"]].steps, name
+            else:
+                assert (record["trainer"], record["flags"]) == EXPERIMENTS[name], name
+
+
+def test_the_suite_pools_tasks_by_their_middle_half():
+    names = list(TASKS)[:4]
+    records = [
+        {"trainer": suite.OURS, "task": name, "score": task.random + share * (task.reference - task.random)}
+        for name, task, share in zip(names, TASKS.values(), [9.0, 0.2, -5.0, 0.6], strict=False)
+    ]
+    assert suite.pooled(suite.scores(records, suite.OURS), names) == pytest.approx(0.4)
+    assert suite.pooled(suite.scores(records[:3], suite.OURS), names) is None
+    assert f"-5.00, `{names[2]}`" in suite.suite_table(records, names)
+
+
+def test_tuning_never_runs_the_third_that_is_set_aside(monkeypatch):
+    jobs = []
+    monkeypatch.setattr(suite, "_run_all", lambda wanted, *_, **__: jobs.extend(wanted) or [])
+    suite.main()
+    assert len({name for name, _ in jobs}) == 2 * len(TASKS) / 3 and min(seed for _, seed in jobs) > 100
+    assert not any(TASKS[name].set_aside for name, _ in jobs)
 
 
 def test_uncommitted_code_is_not_recorded(tmp_path, monkeypatch):
