@@ -1,11 +1,13 @@
 """Measures the audit: how many small random changes to a script's algorithm and network does it catch?
 
-    python -m benchmarks.mutate ppo_lstm        # Linux or macOS
+    python -m benchmarks.mutate short/ppo_lstm        # Linux or macOS
 
 Cosmic Ray makes the mutants. One that leaves some short runs the same, bit for bit, does not change behaviour.
+One is caught if the audit, with --departures, does not pass it.
 """
 
 import contextlib
+import gc
 import importlib
 import io
 import multiprocessing
@@ -43,6 +45,9 @@ BOX = dict(env="Drift", env_kwargs={"actions": "uneven_box", "ending": "truncate
 RUNS: dict[str, list[dict[str, Any]]] = {
     "ppo": [SMOOTH, BOX | dict(clip_vloss=True, target_kl=1e-3, reward_clip=0.1), BOX | dict(exact_noise=False)],
     "dqn": [SMOOTH, dict(env="Masked", env_kwargs={"ending": "truncated"}, buffer_size=60, reward_scale=2.0)],
+    "short ppo": [SMOOTH, BOX | dict(env_kwargs={"actions": "bounded_box", "ending": "truncated", "lengths": [30, 3]})],
+    "short dqn": [SMOOTH, dict(env_kwargs={"ending": "truncated"}, buffer_size=60)],
+    "short both": [dict(env="Recall", total_timesteps=72, gate_horizon=0, prev_reward=True)],
     "both": [
         dict(env="Picture", total_timesteps=48, lstm_layers=2, gate_horizon=0, aux_coef=0.0),
         dict(env="Recall", total_timesteps=72, lstm_layers=0, keep_outputs=False),
@@ -68,18 +73,19 @@ def mutants(source: str, count: int, seed: int) -> list[tuple[int, str, str]]:
 def behaviour(path: Path) -> Any:
     lab = importlib.import_module("recurrent_rl.audit.lab")
     script, seen = lab.load(path), []
-    for i, flags in enumerate(RUNS["dqn" if hasattr(script, "Replay") else "ppo"] + RUNS["both"]):
+    size = "short " if "short" in lab.traits(script) else ""
+    for i, flags in enumerate(RUNS[size + ("dqn" if "dqn" in lab.traits(script) else "ppo")] + RUNS[size + "both"]):
         summary = script.train(
             script.Args(**lab.tiny(script, run_dir=f"{i}", eval_episodes=1, eval_max_steps=9, **flags))
         )
         logs = {tag: values for tag, values in lab.scalars(f"{i}").items() if tag != "charts/SPS"}
         weights = [x.tolist() for x in lab.checkpoint(f"{i}")["agent"].values()]
-        seen.append([weights, logs, summary["eval_returns"], summary["eval_return_sampled"]])
+        seen.append([weights, logs, [value for key, value in summary.items() if key.startswith("eval_")]])
     return repr(seen)
 
 
 def audit(path: Path) -> int:
-    quiet = ["-x", "-q", "--tb=no", "--assert=plain", "-p", "no:cacheprovider", "--basetemp=audit"]
+    quiet = ["-x", "-q", "--tb=no", "--assert=plain", "-p", "no:cacheprovider", "--basetemp=audit", "--departures"]
     return int(
         pytest.main([f"--script={path}", *quiet, "-c", str(ROOT / "pyproject.toml"), str(ROOT / "recurrent_rl")])
     )
@@ -124,6 +130,7 @@ def main(script: tyro.conf.Positional[str], count: int = 100, seed: int = 1, job
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()):
         behaviour(ROOT / f"{script}.py")  # a first run imports for seconds, which each fork would repeat
+    gc.freeze()  # or each fork would sweep all of torch as pytest ends
     if (original := in_a_fork(behaviour, source)) is None or in_a_fork(audit, source) != 0:
         raise SystemExit(f"error: {script}.py itself must run, and pass the audit")
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:

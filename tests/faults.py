@@ -300,7 +300,7 @@ IN_SHORT = {
         "0.5 * (agent.critic(features)",
         "0.5 * (agent.critic(features).clamp(-0.2, 0.2)",
     ],
-    "only the last minibatch is logged": ["metrics.get(tag, 0) + mean * share / args.update_epochs", "mean"],
+    "only the last minibatch is logged": ["metrics.get(tag, 0) +", "", " * share / args.update_epochs", ""],
     "update uses another step's mask": ["batch.inputs.mask)", "batch.inputs.mask.roll(1, 0))"],
     "a finite fill": ["-torch.inf", "self.actor(features) - 1e8"],
     "evaluation ignores the mask": ["inputs.mask).mode", "inputs.mask | True).mode"],

@@ -55,6 +55,7 @@ def audit_of(source, *options):
 
 def _audit_in(folder, options):
     gc.freeze()  # or pytest would sweep all of torch as it ends
+    multiprocessing.set_start_method(None, force=True)  # as in any other process
     os.chdir(folder)
     report = os.open("report", os.O_WRONLY | os.O_CREAT)
     for stream in (1, 2):
@@ -111,6 +112,7 @@ def without_flags(source, flags=OPTIONAL_FLAGS):
     for node in args.body:
         if isinstance(node, ast.AnnAssign) and node.target.id in flags:
             source = source.replace(lines[node.lineno - 1], "")
+            source = re.sub(rf"replace\(args, {node.target.id}=[^,)]*\)", "args", source)
             source = re.sub(rf"\b(\w+\.)*args\.{node.target.id}\b", f"({ast.unparse(node.value)})", source)
     return source
 

@@ -67,12 +67,13 @@ def test_the_target_network_has_the_episodes_memory(script, monkeypatch):
 @pytest.mark.parametrize("cut", [True, case(False, needing="--cut-targets")])
 def test_a_target_ends_before_a_random_action(script, cut):
     """A target counts the rewards that follow a later random action, or --no-cut-targets leaves them out."""
-    flags = dict(n_step=3, episodic_update_len=None, gamma=1.0, reward_scale=1.0, huber_delta=1.0, cut_targets=cut)
+    flags = dict(n_step=3, episodic_update_len=None, gamma=1.0, reward_scale=1.0, cut_targets=cut)
     lab = Lab(script, env_kwargs={"lengths": [6]}, **flags)
     for steps, epsilon in [(2, 0.0), (1, 1.0), (4, 0.0)]:
         lab.collect(steps, epsilon)
     batch = lab.sample()
-    target = script.td_targets(batch, torch.full_like(batch.reward, 100), lab.args)
+    unit = script.td_targets(batch, 0 * batch.reward, lab.args)[5, 0]  # the last step's reward alone
+    target = script.td_targets(batch, torch.full_like(batch.reward, 100 * unit), lab.args) / unit
     assert target[:6, 0].tolist() == ([102, 101, 103, 3, 2, 1] if cut else [103, 103, 103, 3, 2, 1])
 
 

@@ -1,5 +1,7 @@
 """Action masks. The Masked env raises on any illegal action."""
 
+import multiprocessing
+
 import pytest
 import torch
 
@@ -25,6 +27,8 @@ pytestmark = needs("action masks")
 )
 def test_no_illegal_action_is_taken(script, train, how, kind, actions, mode):
     """An action that the mask forbids reaches the env, in training, in evaluation or through load_agent."""
+    if multiprocessing.get_start_method() != "fork":
+        mode = "sync"  # a new interpreter could not import the file, which may have any name
     kwargs = dict(how=how, kind=kind, actions=actions)
     folder, summary = train(env="Masked", env_kwargs=kwargs, vector_mode=mode, eval_episodes=6)
     assert summary["eval_return_mean"] == summary["eval_return_no_memory"] == 5

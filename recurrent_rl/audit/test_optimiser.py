@@ -141,3 +141,16 @@ def test_a_clipped_minibatch_counts_by_its_real_steps(script, monkeypatch):
     steps = torch.stack([args[1].valid.sum() for args, _ in calls]).float()
     assert steps.std() > 0
     close(torch.stack(norms) / 1e-3, steps / steps.mean())
+
+
+@ours("linear", "head", "Agent")
+def test_layers_start_orthogonal_and_heads_near_zero(script):
+    """A fresh layer is not orthogonal with a zero bias, or a fresh head already favours some output."""
+    lab = Lab(script, False)
+    for name, layer in lab.agent.named_modules():
+        if isinstance(layer, torch.nn.Linear) and not name.startswith("memory"):  # a core may have its own needs
+            gains = torch.linalg.svdvals(layer.weight)
+            assert gains.max() - gains.min() < 1e-3 and gains.max() < 1.42 and not layer.bias.any()
+    heads = [lab.heads(lab.agent).advantage] if lab.is_dqn else [lab.policy_head(), lab.agent.critic]
+    for head in [*heads, lab.agent.aux]:
+        assert head(lab.features()).abs().max() < 0.1
