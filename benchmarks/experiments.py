@@ -61,6 +61,7 @@ ABLATIONS: dict[str, dict[str, Any]] = {
 TEXTBOOK = {name: value for flags in ABLATIONS.values() for name, value in flags.items()}
 TEXTBOOK |= dict(learning_rate=2.5e-4, gamma=0.99, gae_lambda=0.95, max_grad_norm=0.5, vf_coef=0.5, clip_vloss=True)
 TEXTBOOK |= dict(num_envs=4, bptt_len=128)
+ABLATIONS["whiten"] = dict(whiten=True)  # an option that is off by default
 
 REACH = {"truncated": (PPO, {}), "wholeseq": (WHOLESEQ, {}), "dqn": (DQN, {}), "4-frames": (PPO, BASELINES["4-frames"])}
 DISTANCES = {10: 5e4, 30: 1e5, 100: 3e5, 400: 1e6, 1000: 2e6}  # and the steps for each

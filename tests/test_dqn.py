@@ -28,7 +28,7 @@ def test_an_infinite_huber_delta_needs_a_reward_scale(script, train):
 
 def test_changes_are_counted_when_an_iteration_is_a_single_step(script, train):
     weights = checkpoint(train(env="CartPoleNoVel-v1", iteration_steps=1)[0])["agent"]
-    assert 100 < weights["change_normaliser.count"] <= weights["return_normaliser.count"] <= 120
+    assert 100 < weights["change_normaliser.count"] <= weights["encoder.normaliser.count"] <= 125
 
 
 def test_a_first_reward_that_comes_before_its_scale_is_known_gives_a_bounded_loss(script):

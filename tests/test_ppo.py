@@ -75,5 +75,5 @@ def test_adams_moments_are_kept_on_resuming_only_if_they_are_along_the_same_axes
     assert any("axes" in state for state in before.values()) == first
     script.train(script.Args(resume=str(path)))
     torch.testing.assert_close(checkpoint(path.parent)["optimizer"]["state"], before, rtol=0, atol=0)
-    script.train(script.Args(resume=str(path), whiten=not first))
-    assert not checkpoint(path.parent)["optimizer"]["state"]
+    script.train(script.Args(resume=str(path), whiten=not first, total_timesteps=130))
+    assert 0 < checkpoint(path.parent)["optimizer"]["state"][0]["step"] < before[0]["step"]
