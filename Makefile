@@ -16,7 +16,7 @@ lint: .venv/requirements-dev.txt
 
 audit: .venv/requirements-audit.txt
 	@test -n "$(SCRIPT)" || { echo "usage: make audit SCRIPT=my_fork.py"; exit 1; }
-	@$(BIN)/python -m recurrent_rl.audit "$(SCRIPT)"
+	@$(BIN)/python -m recurrent_rl.audit "$(SCRIPT)" $(ARGS)
 
 prove-audit: .venv/requirements-dev.txt
 	$(BIN)/python -m pytest -q -n 2 tests/prove_audit.py

@@ -371,7 +371,7 @@ def optimise(optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float) ->
     return norm
 
 
-def _make_optimizer(parameters: list[nn.Parameter], args: Args) -> torch.optim.Optimizer:
+def make_optimizer(parameters: list[nn.Parameter], args: Args) -> torch.optim.Optimizer:
     return torch.optim.Adam(parameters, args.learning_rate, eps=1e-5, fused=True)
 
 
@@ -2390,7 +2390,7 @@ class Run:
     def training(self) -> Iterator[Runner]:
         """Starts the optimiser and the envs. However training ends, the last good state is saved."""
         args = self.args
-        self.optimizer = _make_optimizer([p for p in self.agent.parameters() if p.requires_grad], args)
+        self.optimizer = make_optimizer([p for p in self.agent.parameters() if p.requires_grad], args)
         rates = [group["lr"] for group in self.optimizer.param_groups]
         self._own_rates = {i: rate for i, rate in enumerate(rates) if rate != args.learning_rate}
         seed = seed_everything(args.seed, 1, rank(), self.global_step)

@@ -431,7 +431,7 @@ def optimise(optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float) ->
     return norm
 
 
-def _make_optimizer(parameters: list[nn.Parameter], args: Args) -> torch.optim.Optimizer:
+def make_optimizer(parameters: list[nn.Parameter], args: Args) -> torch.optim.Optimizer:
     # With the usual momentum of 0.9, whitened steps run on past the clip, and into the next rollout's update.
     kind, momentum = (_WhitenedAdam, 0.6) if args.whiten else (torch.optim.Adam, 0.9)
     return kind(parameters, args.learning_rate, betas=(momentum, 0.999), eps=1e-5, fused=True)
@@ -2297,7 +2297,7 @@ class Run:
     def training(self) -> Iterator[Runner]:
         """Starts the optimiser and the envs. However training ends, the last good state is saved."""
         args = self.args
-        self.optimizer = _make_optimizer([p for p in self.agent.parameters() if p.requires_grad], args)
+        self.optimizer = make_optimizer([p for p in self.agent.parameters() if p.requires_grad], args)
         rates = [group["lr"] for group in self.optimizer.param_groups]
         self._own_rates = {i: rate for i, rate in enumerate(rates) if rate != args.learning_rate}
         seed = seed_everything(args.seed, 1, rank(), self.global_step)

@@ -28,7 +28,7 @@ MASKS = {
 DQN = {
     *("Args", "learn", "collect", "Batch", "update", "Agent.__init__", "Agent.step", "Agent.forward", "Agent.act"),
     *("Agent.move_normaliser", "_OLD_SETTINGS", "_make_spaces", "check_buffer", "_check_own_args", "_run_training"),
-    *("Agent.aux_loss", "_make_optimizer", "_scale_without_centring"),
+    *("Agent.aux_loss", "make_optimizer", "_scale_without_centring"),
 }
 # Masks and DQN take no Box actions. Each `make_env` names its own full script.
 SHORT = {"learn", "collect", "Agent.__init__", "make_env", "Runner.step", "evaluate"}

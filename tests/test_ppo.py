@@ -39,7 +39,7 @@ def test_whitening_finds_a_small_difference_between_large_inputs(script):
     def error(**flags):
         torch.manual_seed(0)
         layer = torch.nn.Linear(2, 8, bias=False)
-        optimizer = script._make_optimizer([layer.weight], script.Args(learning_rate=0.01, **flags))
+        optimizer = script.make_optimizer([layer.weight], script.Args(learning_rate=0.01, **flags))
         for _ in range(400):
             position, change = torch.randn(2, 64, 1)
             miss = layer(torch.cat([position, position - 0.1 * change], 1)) - change
@@ -52,7 +52,7 @@ def test_whitening_finds_a_small_difference_between_large_inputs(script):
 def test_whitening_survives_a_gradient_that_has_died(script):
     torch.manual_seed(0)
     weight = torch.nn.Parameter(torch.randn(4, 32))
-    optimizer = script._make_optimizer([weight], script.Args(whiten=True))
+    optimizer = script.make_optimizer([weight], script.Args(whiten=True))
     for step in range(200):
         weight.grad = 1e-21 * torch.randn(4, 32) * (step < 3)  # whose covariance soon rounds to a few bits
         optimizer.step()

@@ -203,7 +203,7 @@ def test_each_parameter_group_is_annealed_from_its_own_rate(script, train, monke
         assert own < 0.0005
         return usual / own
 
-    monkeypatch.setattr(script, "_make_optimizer", two_groups)
+    monkeypatch.setattr(script, "make_optimizer", two_groups)
     folder, _ = train(learning_rate=0.01)
     assert ratio_of_rates() == pytest.approx(10)
     script.train(script.Args(resume=str(folder / "checkpoint.pt"), total_timesteps=200, learning_rate=0.02))

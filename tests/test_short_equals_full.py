@@ -133,7 +133,7 @@ def test_dqn_from_the_same_weights_and_steps(monkeypatch, env_id):
     target = copy.deepcopy(twin).requires_grad_(False)
     full.update_target(agent, 1.0)
 
-    optimizer = full._make_optimizer([p for p in agent.parameters() if p.requires_grad], args)
+    optimizer = full.make_optimizer([p for p in agent.parameters() if p.requires_grad], args)
     short_optimizer = torch.optim.Adam(twin.parameters(), short_args.learning_rate, eps=1e-5, fused=True)
     assert "args.learning_rate, eps=1e-5, fused=True)" in inspect.getsource(short.learn)
     targets, losses = ([spy(monkeypatch, s, name) for s in (full, short)] for name in ("td_targets", "dqn_loss"))
