@@ -389,7 +389,7 @@ def _move_normalisers(agent: Agent, replay: Replay, seen: list[np.ndarray], args
 
 
 def _centre_rewards(units: Normaliser, replay: Replay, gamma: float) -> bool:
-    """Sets the level and the scale of the replay's rewards. Returns whether anything is left once they are centred."""
+    """Sets the level and the scale of the replay's rewards. Returns whether they have ever told anything."""
     reward, terminated, valid = (x.numpy() for x in _newest(replay, replay.rows, "reward", "terminated"))
     # A constant in every value is worth `share` of itself a step, so taking that away changes no preference.
     reward, share = reward[valid].astype(float), 1 - gamma * ~terminated[valid]
@@ -400,9 +400,11 @@ def _centre_rewards(units: Normaliser, replay: Replay, gamma: float) -> bool:
     largest, size = np.max(all_gather([np.abs(x).max(initial=0) for x in (centred, reward)]), axis=0)
     noise, trend = np.sum(all_gather([centred @ centred, centred.sum()]), axis=0) / horizons
     deviation = math.sqrt(noise + trend**2 / 12)  # of the return, as it builds up over a horizon
-    units.mean.fill_(level)
-    units.std.fill_(max(deviation, largest, 1e-5 * size + 1e-30))  # so no reward reaches the loss's linear part
-    return largest > 1e-5 * size
+    if largest > 1e-5 * size or not units.count:  # in a solved task all may be alike, and then the units stay
+        units.mean.fill_(level)
+        units.std.fill_(max(deviation, largest, 1e-5 * size + 1e-30))  # so no reward reaches the loss's linear part
+        units.count.fill_(float(largest > 1e-5 * size))
+    return bool(units.count)
 
 
 def _scaled_rewards(batch: Batch, units: Normaliser, args: Args) -> Tensor:
@@ -475,7 +477,7 @@ class Agent(nn.Module):
         normaliser, guard = self.encoder.normaliser, self.args.guard_inputs
         vector = _tamed(vector) if guard and not all(self.spaces.is_bit) else vector
         if self.args.keep_outputs:
-            _move_and_undo([self.encoder, self.target.encoder], vector, self.spaces)
+            _move_and_undo([self.encoder, self.target.encoder], vector, self.spaces, guard)
         else:
             normaliser.update(vector, floor_of_mean=0 if guard else 1e-7)
         if guard and self.args.norm_obs:  # an entry that has never varied is untrained, so it must have no effect
@@ -751,11 +753,11 @@ def _scale_without_centring(agent: Agent, replay: Replay, steps: int, running: T
             _scale_outputs(q_head, old.std / agent.return_normaliser.std)
 
 
-def _move_and_undo(encoders: list[Encoder], vector: Tensor, spaces: Spaces) -> None:
+def _move_and_undo(encoders: list[Encoder], vector: Tensor, spaces: Spaces, guard: bool) -> None:
     """--keep-outputs (van Hasselt et al. 2016). The first move replaces a mere guess, so it is not undone."""
     old = copy.deepcopy(encoders[0].normaliser)
     # With a deviation of 0.1 or more, a rare category is never clipped, and so its move can be undone too.
-    encoders[0].normaliser.update(vector, floor=0.1 * vector.new_tensor(spaces.is_bit))
+    encoders[0].normaliser.update(vector, 0.1 * vector.new_tensor(spaces.is_bit), floor_of_mean=0 if guard else 1e-7)
     for encoder in encoders:
         if encoder.norm_obs and old.count:
             encoder.undo_move(old)
@@ -2059,15 +2061,14 @@ def serialise(agent: Agent, optimizer: torch.optim.Optimizer, args: Args, progre
 
 def _snapshot(agent: Agent, optimizer: torch.optim.Optimizer, args: Args, progress: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint's contents: only tensors and plain values, so that it loads with weights_only=True."""
-    spaces = agent.spaces
     return {
         "format_version": CHECKPOINT_FORMAT,
         "algorithm": ALGORITHM,
         "args": plain(args),
-        "spaces": [_settings(part) for part in [*spaces.parts, spaces.action]],
-        "masked": spaces.masked,
+        "spaces": [_settings(part) for part in [*agent.spaces.parts, agent.spaces.action]],
+        "masked": agent.spaces.masked,
         "processes": dist.get_world_size() if dist.is_initialized() else 1,
-        "reports_score": spaces.reports_score,
+        "reports_score": agent.spaces.reports_score,
         "agent": _move(agent.state_dict(), _CPU, copy=True),  # where a fatal CUDA error cannot reach it
         "optimizer": _move(optimizer.state_dict(), _CPU, copy=True),
         "random_state": get_random_state(),
@@ -2151,12 +2152,11 @@ def load_weights(agent: Agent, checkpoint: dict[str, Any]) -> None:
 
 
 def _load_optimizer(optimizer: torch.optim.Optimizer, checkpoint: dict[str, Any], args: Args) -> None:
-    now, then = optimizer.state_dict(), checkpoint["optimizer"]
-    sizes = [[group["params"] for group in state["param_groups"]] for state in (now, then)]
-    if sizes[0] != sizes[1] or _changed(args, checkpoint["args"], ["whiten"]):
+    now, then = ([g["params"] for g in x["param_groups"]] for x in (optimizer.state_dict(), checkpoint["optimizer"]))
+    if now != then or _changed(args, checkpoint["args"], ["whiten"]):
         say("the optimiser starts afresh, because the checkpoint's trained other parameters or had another --whiten")
     else:
-        optimizer.load_state_dict(then)
+        optimizer.load_state_dict(checkpoint["optimizer"])
 
 
 class Policy:

@@ -233,7 +233,7 @@ def collect(agent: Agent, runner: Runner, num_steps: int) -> Rollout:
 
 def _normalise_rewards(agent: Agent, rollout: Rollout, running: Tensor, args: Args) -> Rollout:
     if args.centre_rewards:
-        rollout = centre_rewards(rollout, agent.reward_sums, args.gamma)
+        rollout = centre_rewards(rollout, agent.reward_sums, args.gamma, agent.return_normaliser)
     else:
         rollout = _scale_without_centring(agent, rollout, running, args)
     if args.reward_clip:
@@ -241,7 +241,7 @@ def _normalise_rewards(agent: Agent, rollout: Rollout, running: Tensor, args: Ar
     return rollout
 
 
-def centre_rewards(rollout: Rollout, sums: Tensor, gamma: float) -> Rollout:
+def centre_rewards(rollout: Rollout, sums: Tensor, gamma: float, units: Normaliser | None = None) -> Rollout:
     """Takes the level and the unit out of the rewards. `sums` [4] carries the statistics of the run so far."""
     # A constant in every value is worth `share` of itself a step, so taking that away changes no preference.
     reward, share = rollout.reward.double(), 1 - gamma * (~rollout.terminated).double()
@@ -249,6 +249,9 @@ def centre_rewards(rollout: Rollout, sums: Tensor, gamma: float) -> Rollout:
     squares, products, share_squares, horizons = sums
     level = products / share_squares  # by least squares
     variance = (squares - level * products + 1e-12 * squares) / horizons  # of a horizon's rewards, summed
+    if units is not None:  # for whoever wants values in the env's units: mean + std * value
+        units.mean.copy_(level)
+        units.std.copy_(variance.sqrt())
     return rollout._replace(reward=(rollout.reward - (level * share).float()) / variance.sqrt().float())
 
 
@@ -468,7 +471,7 @@ class Agent(nn.Module):
         # With a critic that starts at 0, no action seems better than another before any reward.
         self.critic = head(args.lstm_size, 1, 0.0 if args.centre_rewards else 1.0, args.layer_norm, self.carried)
         self.aux = linear(2 * args.lstm_size + self.carried, max(spaces.float_size, 1), gain=0.01)
-        self.return_normaliser = Normaliser()  # for --no-centre-rewards
+        self.return_normaliser = Normaliser()  # the rewards' level and unit
         self.change_normaliser = Normaliser(2, spaces.vector_size)  # of the observations, and of their changes
         self.reward_sums = nn.Buffer(torch.full((4,), 1e-30, dtype=torch.float64))  # not 0, as they are divided by
 
@@ -513,7 +516,7 @@ class Agent(nn.Module):
         normaliser, guard = self.encoder.normaliser, self.args.guard_inputs
         vector = _tamed(vector) if guard and not all(self.spaces.is_bit) else vector
         if self.args.keep_outputs:
-            _move_and_undo([self.encoder], vector, self.spaces)
+            _move_and_undo([self.encoder], vector, self.spaces, guard)
         else:
             normaliser.update(vector, floor_of_mean=0 if guard else 1e-7)
         if guard and self.args.norm_obs:  # an entry that has never varied is untrained, so it must have no effect
@@ -832,11 +835,11 @@ def scale_rewards(rollout: Rollout, normaliser: Normaliser, running: Tensor, gam
     return rollout._replace(reward=rollout.reward / normaliser.std)
 
 
-def _move_and_undo(encoders: list[Encoder], vector: Tensor, spaces: Spaces) -> None:
+def _move_and_undo(encoders: list[Encoder], vector: Tensor, spaces: Spaces, guard: bool) -> None:
     """--keep-outputs (van Hasselt et al. 2016). The first move replaces a mere guess, so it is not undone."""
     old = copy.deepcopy(encoders[0].normaliser)
     # With a deviation of 0.1 or more, a rare category is never clipped, and so its move can be undone too.
-    encoders[0].normaliser.update(vector, floor=0.1 * vector.new_tensor(spaces.is_bit))
+    encoders[0].normaliser.update(vector, 0.1 * vector.new_tensor(spaces.is_bit), floor_of_mean=0 if guard else 1e-7)
     for encoder in encoders:
         if encoder.norm_obs and old.count:
             encoder.undo_move(old)
@@ -2049,15 +2052,14 @@ def serialise(agent: Agent, optimizer: torch.optim.Optimizer, args: Args, progre
 
 def _snapshot(agent: Agent, optimizer: torch.optim.Optimizer, args: Args, progress: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint's contents: only tensors and plain values, so that it loads with weights_only=True."""
-    spaces = agent.spaces
     return {
         "format_version": CHECKPOINT_FORMAT,
         "algorithm": ALGORITHM,
         "args": plain(args),
-        "spaces": [_settings(part) for part in [*spaces.parts, spaces.action]],
-        "masked": spaces.masked,
+        "spaces": [_settings(part) for part in [*agent.spaces.parts, agent.spaces.action]],
+        "masked": agent.spaces.masked,
         "processes": dist.get_world_size() if dist.is_initialized() else 1,
-        "reports_score": spaces.reports_score,
+        "reports_score": agent.spaces.reports_score,
         "agent": _move(agent.state_dict(), _CPU, copy=True),  # where a fatal CUDA error cannot reach it
         "optimizer": _move(optimizer.state_dict(), _CPU, copy=True),
         "random_state": get_random_state(),
@@ -2141,12 +2143,11 @@ def load_weights(agent: Agent, checkpoint: dict[str, Any]) -> None:
 
 
 def _load_optimizer(optimizer: torch.optim.Optimizer, checkpoint: dict[str, Any], args: Args) -> None:
-    now, then = optimizer.state_dict(), checkpoint["optimizer"]
-    sizes = [[group["params"] for group in state["param_groups"]] for state in (now, then)]
-    if sizes[0] != sizes[1] or _changed(args, checkpoint["args"], ["whiten"]):
+    now, then = ([g["params"] for g in x["param_groups"]] for x in (optimizer.state_dict(), checkpoint["optimizer"]))
+    if now != then or _changed(args, checkpoint["args"], ["whiten"]):
         say("the optimiser starts afresh, because the checkpoint's trained other parameters or had another --whiten")
     else:
-        optimizer.load_state_dict(then)
+        optimizer.load_state_dict(checkpoint["optimizer"])
 
 
 class Policy:

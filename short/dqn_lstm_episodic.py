@@ -83,12 +83,14 @@ class Args:
 
 def learn(agent: Agent, runner: Runner, args: Args) -> Iterator[dict[str, float]]:
     optimizer = torch.optim.Adam(agent.parameters(), args.learning_rate, eps=1e-5, fused=True)
-    target, replay = copy.deepcopy(agent).requires_grad_(False), Replay(args)
+    target, replay = copy.deepcopy(agent).to(runner.device).requires_grad_(False), Replay(args)
     target.normaliser = agent.normaliser
     default = min(5000, args.total_timesteps // 4, args.buffer_size // 4)
     warm_up = random_until = max(default if args.learning_starts is None else args.learning_starts, 2 * args.num_envs)
     if warm_up > args.buffer_size:
         sys.exit(f"error: --learning-starts {warm_up} is more than --buffer-size {args.buffer_size} holds")
+    if warm_up >= args.total_timesteps:
+        print("warning: the run ends before --learning-starts, so nothing will be learned")
     noise = torch.rand(args.num_envs, 2)  # whether to explore, and with which action
     while (start := runner.global_step) < args.total_timesteps:
         learning_rate = optimizer.param_groups[0]["lr"] = args.learning_rate * (1 - start / args.total_timesteps)
@@ -144,6 +146,7 @@ class Replay:
     def __init__(self, args: Args) -> None:
         self.args, self.rows = args, args.buffer_size // args.num_envs + 1  # the spare row is the one being written
         self.time, self.top_priority = 0, 1.0
+        self.has_told = False  # whether its rewards have ever told one step from another
         self.arrays: dict[str, np.ndarray] = {}  # each [rows, N, ...]
         # Each step's place in the table. An episode runs from time `first` to `last`, that of its newest observation.
         self.episode, self.first, self.last = np.zeros((3, self.rows, args.num_envs), np.int64)
@@ -247,7 +250,7 @@ def update(agent: Agent, target: Agent, optimizer: Any, replay: Replay, beta: fl
 
 
 def move_normalisers(agent: Agent, replay: Replay, since: int, args: Args) -> bool:
-    """Brings the statistics up to date, with the steps from time `since`. Returns whether the rewards tell anything."""
+    """Brings the statistics up to date, with the steps from time `since`. Returns `replay.has_told`."""
     rows = np.arange(max(since, replay.time - replay.rows), replay.time) % replay.rows
     vector, valid = (
         torch.tensor(replay.arrays[name][rows]).to(agent.mix.weight.device) for name in ("vector", "valid")
@@ -262,8 +265,11 @@ def move_normalisers(agent: Agent, replay: Replay, since: int, args: Args) -> bo
     centred, rounding = reward - level * share, 1e-5 * np.abs(reward).max() + 1e-30
     noise, trend = np.array([centred @ centred, centred.sum()]) / share.clip(min=1e-3).sum()
     deviation = np.sqrt(noise + trend**2 / 12)  # of the return, as it builds up over a horizon
-    agent.reward_units.copy_(torch.tensor([level, max(deviation, np.abs(centred).max(), rounding)]))
-    return np.abs(centred).max() > rounding
+    tells = np.abs(centred).max() > rounding
+    if tells or not replay.has_told:  # in a solved task all rewards may be alike, and then the units stay
+        agent.reward_units.copy_(torch.tensor([level, max(deviation, np.abs(centred).max(), rounding)]))
+    replay.has_told |= tells
+    return replay.has_told
 
 
 def aux_targets(vector: Tensor, levels: Normaliser, changes: Normaliser) -> Tensor:
@@ -279,9 +285,7 @@ def masked_mean(x: Tensor, valid: Tensor) -> Tensor:
 # ---- The network ----
 
 
-class Agent(nn.Module):
-    """Encoder, memory and heads. `step` acts and `forward` learns; they must give the same features."""
-
+class Agent(nn.Module):  # `step` acts and `forward` learns; they must give the same features
     def __init__(self, observations: Any, actions: gym.Space, args: Args) -> None:
         super().__init__()
         size, obs_size, action_size = args.lstm_size, flatdim(observations), flatdim(actions)
@@ -392,7 +396,8 @@ def make_env(env_id: str, **kwargs: Any) -> gym.Env:
         seen = ~np.isin(np.arange(flatdim(env.observation_space)), hidden)
         env = gym.wrappers.TransformObservation(env, lambda obs: obs * seen, env.observation_space)
     # Your own wrappers go here.
-    if not isinstance(actions := env.action_space, Discrete):
+    actions: Any = env.action_space
+    if not isinstance(actions, Discrete):
         sys.exit(f"error: the actions {actions} are not Discrete: use the full dqn_lstm_episodic.py")
     try:
         return env if (obs := env.observation_space).shape == (flatdim(obs),) else gym.wrappers.FlattenObservation(env)
@@ -404,7 +409,7 @@ class Runner:
     """Steps the envs, and carries what the agent needs from each step to the next."""
 
     def __init__(self, envs: gym.vector.VectorEnv, agent: Agent, args: Args) -> None:
-        self.envs = gym.wrappers.vector.RecordEpisodeStatistics(envs, buffer_length=10**6, stats_key="score")
+        self.envs = gym.wrappers.vector.RecordEpisodeStatistics(envs, buffer_length=10**6, stats_key="runner")
         self.args, self.device = args, agent.mix.weight.device
         self.global_step = 0
         obs, _ = self.envs.reset(seed=int(torch.randint(2**30, ())))  # so that seeds 1 and 2 share no env's seed
@@ -471,13 +476,13 @@ def train(args: Args) -> dict[str, Any]:
             for tag, value in metrics.items():
                 writer.add_scalar(tag, value, runner.global_step)
             bar.update(min(runner.global_step, bar.total) - bar.n)
-    torch.save(agent.state_dict(), run_dir / "agent.pt")
+            torch.save(agent.state_dict(), run_dir / "agent.pt")
     envs.close()
     summary = {"args": asdict(args), "global_step": runner.global_step, "sps": sps}
     for key, memory in [("eval_return_mean", True), ("eval_return_no_memory", False)]:
         summary[key] = evaluate(agent, args, memory) if args.eval_episodes else None
         print(f"{key}: {summary[key]}")
-    (run_dir / "summary.json").write_text(json.dumps(summary, indent=2))
+    (run_dir / "summary.json").write_text(json.dumps(summary, indent=2, default=str))
     return summary
 
 

@@ -245,9 +245,7 @@ def masked_mean(x: Tensor, valid: Tensor) -> Tensor:
 # ---- The network ----
 
 
-class Agent(nn.Module):
-    """Encoder, memory and heads. `step` acts and `forward` learns; they must give the same features."""
-
+class Agent(nn.Module):  # `step` acts and `forward` learns; they must give the same features
     def __init__(self, observations: Any, actions: gym.Space, args: Args) -> None:
         super().__init__()
         size, obs_size, action_size = args.lstm_size, flatdim(observations), flatdim(actions)
@@ -360,8 +358,10 @@ def make_env(env_id: str, **kwargs: Any) -> gym.Env:
         seen = ~np.isin(np.arange(flatdim(env.observation_space)), hidden)
         env = gym.wrappers.TransformObservation(env, lambda obs: obs * seen, env.observation_space)
     # Your own wrappers go here.
-    if not (isinstance(actions := env.action_space, Discrete) or (isinstance(actions, Box) and actions.is_bounded())):
-        sys.exit(f"error: the actions {actions} are not Discrete or a bounded Box: use the full ppo_lstm_wholeseq.py")
+    actions: Any = env.action_space
+    is_box = isinstance(actions, Box) and actions.dtype.kind == "f" and np.abs([actions.low, actions.high]).max() < 1e30
+    if not (is_box or isinstance(actions, Discrete)):
+        sys.exit(f"error: the actions {actions} are not Discrete or bounded floats: use the full ppo_lstm_wholeseq.py")
     try:
         return env if (obs := env.observation_space).shape == (flatdim(obs),) else gym.wrappers.FlattenObservation(env)
     except (ValueError, NotImplementedError):
@@ -372,7 +372,7 @@ class Runner:
     """Steps the envs, and carries what the agent needs from each step to the next."""
 
     def __init__(self, envs: gym.vector.VectorEnv, agent: Agent, args: Args) -> None:
-        self.envs = gym.wrappers.vector.RecordEpisodeStatistics(envs, buffer_length=10**6, stats_key="score")
+        self.envs = gym.wrappers.vector.RecordEpisodeStatistics(envs, buffer_length=10**6, stats_key="runner")
         self.args, self.device = args, agent.mix.weight.device
         self.global_step = 0
         obs, _ = self.envs.reset(seed=int(torch.randint(2**30, ())))  # so that seeds 1 and 2 share no env's seed
@@ -445,13 +445,13 @@ def train(args: Args) -> dict[str, Any]:
             for tag, value in metrics.items():
                 writer.add_scalar(tag, value, runner.global_step)
             bar.update(min(runner.global_step, bar.total) - bar.n)
-    torch.save(agent.state_dict(), run_dir / "agent.pt")
+            torch.save(agent.state_dict(), run_dir / "agent.pt")
     envs.close()
     summary = {"args": asdict(args), "global_step": runner.global_step, "sps": sps}
     for key, memory in [("eval_return_mean", True), ("eval_return_no_memory", False)]:
         summary[key] = evaluate(agent, args, memory) if args.eval_episodes else None
         print(f"{key}: {summary[key]}")
-    (run_dir / "summary.json").write_text(json.dumps(summary, indent=2))
+    (run_dir / "summary.json").write_text(json.dumps(summary, indent=2, default=str))
     return summary
 
 

@@ -1,5 +1,7 @@
 """The defaults hold on envs with ordinary flaws: constant or wild inputs, offsets, silence and windfalls."""
 
+import importlib
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -64,8 +66,9 @@ def test_the_scale_recovers_once_a_windfall_has_left_the_replay(script, train):
     assert scales[0] < 20 and scales[1] > 1e5
 
 
-def test_an_entry_that_never_varied_has_no_effect_until_it_is_trained(script, train):
-    folder, _ = train(env="Quiz-v0", learning_rate=0.01)
+@pytest.mark.parametrize("keep_outputs", [False, True])
+def test_an_entry_that_never_varied_has_no_effect_until_it_is_trained(script, train, keep_outputs):
+    folder, _ = train(env="Quiz-v0", learning_rate=0.01, keep_outputs=keep_outputs)
 
     def state_after(other):
         policy = script.load_agent(folder / "checkpoint.pt")
@@ -82,6 +85,8 @@ def test_an_entry_that_never_varied_has_no_effect_until_it_is_trained(script, tr
 @only("ppo")
 def test_a_constant_added_to_endless_rewards_changes_nothing(script, train):
     plain, shifted = (checkpoint(train(env="Quiz-v0", env_kwargs={"offset": x})[0])["agent"] for x in (0.0, -100.0))
+    level = (shifted.pop("return_normaliser.mean") - plain.pop("return_normaliser.mean")).item()
+    assert level == pytest.approx(-100 / (1 - script.Args().gamma), rel=1e-4)
     for name in (name for name in plain if name != "reward_sums"):
         torch.testing.assert_close(shifted[name], plain[name], atol=1e-4, rtol=0)
 
@@ -99,6 +104,15 @@ def test_dqn_acts_at_random_until_rewards_tell_something(script, train, offset, 
     """A cost does tell: it makes the actions that have not been tried look best."""
     folder, _ = train(env="Quiz-v0", env_kwargs={"silent": 10**9, "offset": offset}, learning_starts=24)
     assert (list(scalars(folder)["charts/epsilon"].values())[-1] == 1) == is_random
+
+
+@pytest.mark.parametrize("name", ["dqn_lstm_episodic", "short.dqn_lstm_episodic"])
+def test_dqn_stays_greedy_once_its_last_failure_has_left_the_replay(name):
+    script = importlib.import_module(name)
+    flags = dict(num_envs=2, buffer_size=40, total_timesteps=200, iteration_steps=10, eval_episodes=0, run_dir="run")
+    script.train(script.Args(env_id="envs:Counter-v0", env_kwargs={"lengths": [3, 999]}, cuda=False, **flags))
+    logs = scalars("run")
+    assert list(logs["charts/epsilon"].values())[-1] < 0.1 and max(logs["losses/td_loss"].values()) < 100
 
 
 @only("ppo", "sample")

@@ -64,6 +64,7 @@ def test_the_pretend_gpu_catches_a_fault_in_a_short_script():
     [
         ("Counter", {"actions": "multi"}, "not Discrete.*the full {}.py"),
         ("Counter", {"actions": "free"}, "not Discrete.*the full {}.py"),
+        ("Counter", {"actions": "int_box"}, "not Discrete.*the full {}.py"),
         ("AnySpace", {"observations": "sequence"}, "cannot flatten.*the full {}.py"),
         ("Masked", {"fault": "observation", "at": 7}, "NaN.*step"),
         ("Masked", {"fault": "reward", "at": 7}, "NaN.*step"),
@@ -72,7 +73,7 @@ def test_the_pretend_gpu_catches_a_fault_in_a_short_script():
 def test_what_it_cannot_take_gets_one_line(name, env, kwargs, message):
     with pytest.raises(SystemExit, match=message.format(name)) as stop:
         train(name, env, env_kwargs=kwargs)
-    assert "\n" not in str(stop.value) and not Path("run/agent.pt").exists()
+    assert "\n" not in str(stop.value)
 
 
 @each_script
@@ -92,7 +93,7 @@ def test_masks_are_obeyed_and_bad_ones_refused(how):
 
 
 def test_a_missing_mask_is_refused():
-    with pytest.raises(SystemExit, match=r"action_masks\(\) or info"):
+    with pytest.raises(SystemExit, match=r"action_masks\(\) or info.*the full ppo_lstm_masked.py"):
         train(MASKED, "Counter")
 
 
@@ -117,3 +118,15 @@ def test_tracking_sends_the_curves():
     result = python(ROOT / "short" / "ppo_lstm.py", *flags, env=offline)
     assert result.returncode == 0, result.stderr
     assert b"losses/entropy" in next(Path("wandb").glob("offline-run-*/*.wandb")).read_bytes()
+
+
+@each_script
+def test_an_interrupted_run_keeps_its_weights(name):
+    with pytest.raises(ZeroDivisionError):
+        train(name, env_kwargs={"fault": "raise", "at": 18})
+    assert torch.load("run/agent.pt")
+
+
+def test_an_argument_that_json_cannot_hold_does_not_cost_the_summary():
+    train(PPO, env_kwargs={"lengths": torch.tensor([5]).numpy()})
+    assert json.loads(Path("run/summary.json").read_text())["eval_return_mean"] == 5
