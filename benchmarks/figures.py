@@ -29,6 +29,7 @@ def plot_suite() -> None:
 def plot_reach() -> None:
     figure = Figure((6, 3.4), dpi=80, layout="constrained")
     axes = figure.subplots()
+    axes.set_xlim(0.8 * min(DISTANCES), 1.2 * max(DISTANCES))
     for name in REACH:
         runs = {distance: found for distance in DISTANCES if (found := load("learning", f"{name}-cue-{distance}"))}
         means = [np.mean([run["eval_return_mean"] for run in found]) for found in runs.values()]

@@ -83,7 +83,8 @@ ATARI |= dict(num_envs=8, num_steps=128, num_minibatches=4, update_epochs=3, tot
 
 def variants(script: str, **work: Any) -> dict[str, Callable[[], Figures]]:
     """The script, its last release and its short edition, each with its default network and optimiser."""
-    contenders = {script: partial(ours, script, **work), "version 0.2": partial(ours, f"0.2:{script}", **work)}
+    contenders: dict[str, Callable[[], Figures]] = {script: partial(ours, script, **work)}
+    contenders["version 0.2"] = partial(ours, f"0.2:{script}", **work)
     if "env_wrapper" not in work:
         contenders["short"] = partial(ours, f"short/{script}", **work)
     return contenders

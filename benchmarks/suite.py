@@ -120,7 +120,7 @@ def main(
             save("suite", new | origin)
         records = load("suite")
     else:
-        runs = {OURS: (trainer, flags or {})} | ({"0.2": ("0.2", {})} if run_release else {})
+        runs: dict[str, Any] = {OURS: (trainer, flags or {})} | ({"0.2": ("0.2", {})} if run_release else {})
         records = [r for r in records if r["trainer"] not in runs]
         for column, (name, changes) in runs.items():
             records += [r | {"trainer": column} for r in _run_all(wanted_jobs, jobs, trainer=name, flags=changes)]

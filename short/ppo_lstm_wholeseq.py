@@ -335,7 +335,7 @@ class Normaliser(nn.Module):
         self.count += len(x)
         share, shift = len(x) / self.count, mean - self.mean
         var = (1 - share) * self.std.double() ** 2 + share * var + share * (1 - share) * shift**2
-        self.mean += share * shift
+        self.mean.add_(share * shift)
         self.std.copy_(var.sqrt().clamp(min=1e-18))
 
 
@@ -372,7 +372,7 @@ class Runner:
     """Steps the envs, and carries what the agent needs from each step to the next."""
 
     def __init__(self, envs: gym.vector.VectorEnv, agent: Agent, args: Args) -> None:
-        self.envs = gym.wrappers.vector.RecordEpisodeStatistics(envs, buffer_length=10**6, stats_key="runner")
+        self.envs: Any = gym.wrappers.vector.RecordEpisodeStatistics(envs, buffer_length=10**6, stats_key="runner")
         self.args, self.device = args, agent.mix.weight.device
         self.global_step = 0
         obs, _ = self.envs.reset(seed=int(torch.randint(2**30, ())))  # so that seeds 1 and 2 share no env's seed
@@ -444,7 +444,7 @@ def train(args: Args) -> dict[str, Any]:
                 returns.clear()
             for tag, value in metrics.items():
                 writer.add_scalar(tag, value, runner.global_step)
-            bar.update(min(runner.global_step, bar.total) - bar.n)
+            bar.update(min(runner.global_step, args.total_timesteps) - bar.n)
             torch.save(agent.state_dict(), run_dir / "agent.pt")
     envs.close()
     summary = {"args": asdict(args), "global_step": runner.global_step, "sps": sps}
