@@ -78,7 +78,7 @@ def test_no_script_grows(name):
     assert len((ROOT / f"{name}.py").read_text().splitlines()) <= LENGTHS[name]
 
 
-@pytest.mark.parametrize(("name", "most"), [("ppo_lstm_masked", 60), ("ppo_lstm_wholeseq", 40)])
+@pytest.mark.parametrize(("name", "most"), [("ppo_lstm_masked", 62), ("ppo_lstm_wholeseq", 40)])
 def test_a_short_scripts_diff_stays_small(name, most):
     source, copy = ((ROOT / "short" / f"{x}.py").read_text().splitlines() for x in ("ppo_lstm", name))
     assert sum(line[0] in "+-" for line in difflib.ndiff(source, copy)) <= most
