@@ -45,6 +45,7 @@ def _cases() -> dict[str, _Case]:
     for folder in ("", "short/"):
         for script, rule in _RULES.items():
             cases[folder + script] = _Case("scripts", [f"{folder}{script}.py"], [*_DEFAULT, rule])
+    cases["short/dqn_lstm_episodic"].probes.remove("masks")  # only the full DQN takes masks
     for fault in FAULTS:
         launcher = ["benchmarks/probe_faults.py", fault]
         ppo = "ppo_lstm_masked.py" if fault == "masks" else "ppo_lstm.py"

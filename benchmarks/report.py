@@ -58,6 +58,16 @@ def ablation_table(_: str) -> str:
     return table(["Ablation", "Its score against the defaults', on the same seeds"], rows)
 
 
+def bsuite_table(_: str) -> str:
+    rows = []
+    for record in load("bsuite"):
+        runs = record["runs"]
+        failed = [str(run["size"]) for run in runs if not run["passed"]]
+        score = f"**{1 - len(failed) / len(runs):.2f}** ({len(runs) - len(failed)} of {len(runs)})"
+        rows.append([record["name"], f"`{record['trainer']}.py`", str(record["seed"]), score, ", ".join(failed)])
+    return table(["Experiment", "Script", "Seed", "Score", "Sizes that failed"], rows)
+
+
 def race_table(_: str) -> str:
     rows = []
     for name, label in RACERS.items():
@@ -114,7 +124,7 @@ def mutation_table(_: str) -> str:
 
 def filled(page: str) -> str:
     """Each table stands between `<!-- KIND: WHICH -->` and `<!-- end -->`."""
-    makers = {"learning": learning_table, "ablation": ablation_table, "race": race_table}
+    makers = {"learning": learning_table, "ablation": ablation_table, "race": race_table, "bsuite": bsuite_table}
     makers |= {"speed": speed_table, "memory": memory_table, "mutation": mutation_table}
     makers |= {"reach": reach_table, "suite": lambda _: suite_table(load("suite"), list(TASKS))}
     return re.sub(
