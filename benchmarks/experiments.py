@@ -63,6 +63,19 @@ TEXTBOOK |= dict(learning_rate=2.5e-4, gamma=0.99, gae_lambda=0.95, max_grad_nor
 TEXTBOOK |= dict(num_envs=4, bptt_len=128)
 ABLATIONS["whiten"] = dict(whiten=True)  # an option that is off by default
 
+# The same for DQN. The first is its defaults, which the others are compared with.
+DQN_ABLATIONS: dict[str, dict[str, Any]] = {
+    "dqn": {},
+    "dqn-no-centre-rewards": dict(centre_rewards=False),
+    "dqn-no-guard-inputs": dict(guard_inputs=False),
+    "dqn-aux-coef-0": dict(aux_coef=0.0),
+    "dqn-gate-horizon-0": dict(gate_horizon=0),
+    "dqn-plain-network": dict(encoder_blocks=0, layer_norm=False),
+    "dqn-value-gain-1": dict(value_gain=1.0),
+    "dqn-no-cut-targets": dict(cut_targets=False),
+    "dqn-explore-len-1": dict(explore_len=1),
+}
+
 REACH = {"truncated": (PPO, {}), "wholeseq": (WHOLESEQ, {}), "dqn": (DQN, {}), "4-frames": (PPO, BASELINES["4-frames"])}
 DISTANCES = {10: 5e4, 30: 1e5, 100: 3e5, 400: 1e6, 1000: 2e6}  # and the steps for each
 RACE = dict(env_id=LANDER, solved=SOLVED[LANDER], seconds=180)

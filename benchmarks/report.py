@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import figures
-from benchmarks.experiments import ABLATIONS, DISTANCES, REACH
+from benchmarks.experiments import ABLATIONS, DISTANCES, DQN_ABLATIONS, REACH
 from benchmarks.store import ROOT, load
 from benchmarks.suite import OURS, scores, suite_table
 from benchmarks.tasks import TASKS
@@ -49,9 +49,10 @@ def reach_table(_: str) -> str:
     return table(["Agent", *(f"{distance}, in {steps / 1000:,.0f}k" for distance, steps in DISTANCES.items())], rows)
 
 
-def ablation_table(_: str) -> str:
-    ours, rows = scores(load("suite"), OURS), []
-    for name in ABLATIONS:
+def ablation_table(learner: str) -> str:
+    base, *ablations = DQN_ABLATIONS if learner == "dqn" else [OURS, *ABLATIONS]
+    ours, rows = scores(load("suite"), base), []
+    for name in ablations:
         found = scores(load("suite"), name).items()
         cells = [f"`{task}` {np.mean(x):.2f} against {np.mean(ours[task][: len(x)]):.2f}" for task, x in found]
         rows.append([f"`{name}`", "; ".join(cells) or "not run"])

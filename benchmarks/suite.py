@@ -23,7 +23,7 @@ import numpy as np
 import tyro
 from scipy.stats import trim_mean
 
-from benchmarks.experiments import ABLATIONS
+from benchmarks.experiments import ABLATIONS, DQN, DQN_ABLATIONS
 from benchmarks.launch import RELEASES, load_script
 from benchmarks.store import load, provenance, save
 from benchmarks.tasks import TASKS, Task
@@ -32,14 +32,16 @@ from recurrent_rl.compare import table
 
 OURS = "defaults"
 TRAINERS = [OURS, *reversed(RELEASES), "RecurrentPPO"]
+_CHANGES = ABLATIONS | DQN_ABLATIONS
 Records = list[dict[str, Any]]
 
 
 def _train_script(task: Task, trainer: str, seed: int, flags: dict[str, Any]) -> float:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        script = load_script(f"{trainer}:{task.script}" if trainer in RELEASES else task.script, folder)
+        name = DQN if trainer in DQN_ABLATIONS else task.script
+        script = load_script(f"{trainer}:{name}" if trainer in RELEASES else name, folder)
         given = dict(env_id=task.env_id, env_kwargs=task.env_kwargs, total_timesteps=task.steps, seed=seed, cuda=False)
-        args = script.Args(run_dir=folder, eval_episodes=0, **given | ABLATIONS.get(trainer, {}) | flags)
+        args = script.Args(run_dir=folder, eval_episodes=0, **given | _CHANGES.get(trainer, {}) | flags)
         script.train(args)
         agent = script.load_agent(f"{folder}/checkpoint.pt").agent
         return float(script.evaluate(agent, replace(args, eval_episodes=task.episodes)).mean())
@@ -105,8 +107,8 @@ def main(
     trainer: str = OURS,
     record: bool = False,
 ) -> None:
-    """--trainer is a version, RecurrentPPO or an ablation. --run-release runs the last release on the same seeds."""
-    for kind, wanted, known in [("task", tasks, TASKS), ("trainer", [trainer], [*TRAINERS, *ABLATIONS])]:
+    """--trainer is a version, RecurrentPPO, dqn or an ablation. --run-release adds the last release."""
+    for kind, wanted, known in [("task", tasks, TASKS), ("trainer", [trainer], [*TRAINERS, *_CHANGES])]:
         if unknown := [name for name in wanted if name not in known]:
             raise SystemExit(f"error: no {kind} {unknown[0]!r}; choose from {', '.join(known)}")
     if record and flags:

@@ -121,11 +121,11 @@ def centre_rewards(rollout: Rollout, sums: Tensor, gamma: float) -> Rollout:
     """Takes the level and the unit out of the rewards. `sums` [4] carries the statistics of the run so far."""
     # A constant in every value is worth `share` of itself a step, so taking that away changes no preference.
     reward, share = rollout.reward.double(), 1 - gamma * (~rollout.terminated).double()
-    sums += torch.stack([reward**2, reward * share, share**2, share.clamp(min=1e-3)])[:, rollout.valid].sum(1)
-    squares, products, share_squares, horizons = sums
-    level = products / share_squares  # by least squares
-    variance = (squares - level * products + 1e-12 * squares) / horizons  # of a horizon's rewards, summed
-    return rollout._replace(reward=(rollout.reward - (level * share).float()) / variance.sqrt().float())
+    sums[:2] += torch.stack([reward * share, share**2])[:, rollout.valid].sum(1)
+    centred = reward - share * sums[0] / sums[1]  # the level is a least-squares fit
+    returns = gae(rollout._replace(reward=centred, value=0 * reward, next_value=0 * reward), gamma, 1)
+    sums[2:] += torch.stack([returns**2 + 1e-12 * reward**2, rollout.valid])[:, rollout.valid].sum(1)
+    return rollout._replace(reward=(centred / (sums[2] / sums[3]).sqrt()).float())  # over the returns' typical size
 
 
 class Batch(NamedTuple):  # what the loss reads: [T, N, ...] for a rollout, and [L, B, ...] for a minibatch

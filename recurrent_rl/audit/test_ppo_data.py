@@ -221,16 +221,21 @@ def test_large_rewards_keep_their_order(script, train, monkeypatch, clip, ratio)
 @ours("centre_rewards", "learn")
 @pytest.mark.parametrize("unit", [1e-6, 1e4])
 def test_rewards_lose_their_level_and_their_unit(script, train, monkeypatch, unit):
-    """Rewards are not what the best constant value leaves unexplained, over the deviation of a horizon's sum."""
+    """Rewards are not what the best constant value leaves unexplained, over the root mean square of its returns."""
     collected, given = spy(monkeypatch, script, "collect"), spy(monkeypatch, script, "make_batch")
     train(env_kwargs={"lengths": [5, 2], "rewards": [unit, 3 * unit, -unit]}, gamma=0.8, total_timesteps=60)
-    reward = torch.cat([rollout.reward[rollout.valid] for _, rollout in collected]).double()
-    terminated = torch.cat([rollout.terminated[rollout.valid] for _, rollout in collected])
-    earned = torch.where(terminated, 1, 0.2).double()  # the reward that would keep a constant value at 1
-    residual = reward - earned * torch.linalg.lstsq(earned[:, None], reward).solution
-    expected = residual / (residual.square().sum() / earned.sum()).sqrt()
+    earned, paid, returns = [], [], []
+    for _, rollout in collected:
+        share = torch.where(rollout.terminated, 1, 0.2).double()  # the reward that would keep a constant value at 1
+        earned.append(share[rollout.valid])
+        paid.append(rollout.reward[rollout.valid].double())
+        residual = rollout.reward - share * torch.linalg.lstsq(torch.cat(earned)[:, None], torch.cat(paid)).solution
+        later = torch.zeros_like(residual[0])
+        for reward, valid in zip(residual.flip(0), rollout.valid.flip(0), strict=True):
+            later = torch.where(valid, reward + 0.8 * later, 0)
+            returns.append(later[valid])
     last = given[-1][0][0]
-    close(last.reward[last.valid], expected[-last.valid.sum() :].float())
+    close(last.reward[last.valid], (residual[last.valid] / torch.cat(returns).square().mean().sqrt()).float())
 
 
 @needs("centre_rewards")
