@@ -243,13 +243,15 @@ def centre_rewards(rollout: Rollout, sums: Tensor, gamma: float, units: Normalis
     # A constant in every value is worth `share` of itself a step, so taking that away changes no preference.
     reward, share = rollout.reward.double(), 1 - gamma * (~rollout.terminated).double()
     sums[:2] += all_sum(torch.stack([reward * share, share**2])[:, rollout.valid].sum(1))
-    centred = reward - share * sums[0] / sums[1]  # the level is a least-squares fit
+    level = sums[0] / (sums[1] + 1e-30)  # by least squares
+    centred = rollout.reward - (share * level).float()
     returns = gae(rollout._replace(reward=centred, value=0 * reward, next_value=0 * reward), gamma, 1)
     sums[2:] += all_sum(torch.stack([returns**2 + 1e-12 * reward**2, rollout.valid])[:, rollout.valid].sum(1))
+    unit = (sums[2] / sums[3]).sqrt() + 1e-30  # the typical size of a return
     if units is not None:  # for whoever wants values in the env's units: mean + std * value
-        units.mean.copy_(sums[0] / sums[1])
-        units.std.copy_((sums[2] / sums[3]).sqrt())
-    return rollout._replace(reward=(centred / (sums[2] / sums[3]).sqrt()).float())  # over the returns' typical size
+        units.mean.copy_(level)
+        units.std.copy_(unit)
+    return rollout._replace(reward=centred / unit)
 
 
 class Batch(NamedTuple):
@@ -484,7 +486,7 @@ class Agent(nn.Module):
         self.aux = linear(2 * args.lstm_size + self.carried, max(spaces.float_size, 1), gain=0.01)
         self.return_normaliser = Normaliser()  # the rewards' level and unit
         self.change_normaliser = Normaliser(2, spaces.vector_size)  # of the observations, and of their changes
-        self.reward_sums = nn.Buffer(torch.full((4,), 1e-30, dtype=torch.float64))  # not 0, as they are divided by
+        self.reward_sums = nn.Buffer(torch.zeros(4, dtype=torch.float64))
 
     def initial_state(self, n: int) -> Tensor:
         first = getattr(self.memory, "initial_state", self.encoder.normaliser.mean.new_zeros(()))

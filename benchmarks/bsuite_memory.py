@@ -9,7 +9,7 @@ stops as soon as that is settled either way.
 import tempfile
 from collections import Counter
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import bsuite
 import gymnasium as gym
@@ -31,7 +31,7 @@ class _Settled(Exception):
 class _Chain(gym.Env):
     """bsuite's env, behind gymnasium's interface. All envs of a run count their answers in one `tally`."""
 
-    tally: Counter[str] = Counter()
+    tally: ClassVar[Counter[str]] = Counter()
 
     def __init__(self, bsuite_id: str) -> None:
         self.chain = bsuite.load_from_id(bsuite_id)

@@ -123,10 +123,10 @@ def centre_rewards(rollout: Rollout, sums: Tensor, gamma: float) -> Rollout:
     # A constant in every value is worth `share` of itself a step, so taking that away changes no preference.
     reward, share = rollout.reward.double(), 1 - gamma * (~rollout.terminated).double()
     sums[:2] += torch.stack([reward * share, share**2])[:, rollout.valid].sum(1)
-    centred = reward - share * sums[0] / sums[1]  # the level is a least-squares fit
+    centred = rollout.reward - (share * (sums[0] / (sums[1] + 1e-30))).float()  # the level is a least-squares fit
     returns = gae(rollout._replace(reward=centred, value=0 * reward, next_value=0 * reward), gamma, 1)
     sums[2:] += torch.stack([returns**2 + 1e-12 * reward**2, rollout.valid])[:, rollout.valid].sum(1)
-    return rollout._replace(reward=(centred / (sums[2] / sums[3]).sqrt()).float())  # over the returns' typical size
+    return rollout._replace(reward=centred / ((sums[2] / sums[3]).sqrt() + 1e-30))  # over the returns' typical size
 
 
 class Batch(NamedTuple):  # what the loss reads: [T, N, ...] for a rollout, and [L, B, ...] for a minibatch
@@ -245,7 +245,7 @@ class Agent(nn.Module):  # `step` acts and `forward` learns; they must give the 
         self.critic = head(size, 1, gain=0.0)  # so that no action seems better than another before any reward
         self.aux = linear(2 * size, obs_size, gain=0.01)
         self.normaliser, self.change_normaliser = Normaliser(obs_size), Normaliser(2, obs_size)
-        self.reward_sums = nn.Buffer(torch.full((4,), 1e-30, dtype=torch.float64))  # not 0, as they are divided by
+        self.reward_sums = nn.Buffer(torch.zeros(4, dtype=torch.float64))
 
     def encode(self, inputs: Inputs) -> Tensor:
         x = self.mix(torch.cat([self.normaliser(inputs.vector), inputs.previous], dim=-1))

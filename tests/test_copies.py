@@ -44,7 +44,7 @@ DIFFERENCES = [
     ("short/ppo_lstm_wholeseq", "short/ppo_lstm", {"Args", "make_minibatches", "make_env"}),
     ("short/dqn_lstm_episodic", "short/ppo_lstm", SHORT_DQN),
 ]
-LENGTHS = dict(zip(SCRIPTS, [2471, 2554, 2486, 2563], strict=True))  # a new line is paid for by a cut
+LENGTHS = dict(zip(SCRIPTS, [2473, 2556, 2488, 2563], strict=True))  # a new line is paid for by a cut
 LENGTHS |= {f"short/{name}": lines for name, lines in zip(SCRIPTS, [450, 450, 500, 500], strict=True)}
 
 

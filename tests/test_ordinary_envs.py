@@ -96,6 +96,7 @@ def test_a_constant_added_to_endless_rewards_changes_nothing(script, train):
 def test_a_policy_does_not_commit_while_rewards_tell_nothing(script, train, offset):
     folder, _ = train(**QUICK | dict(total_timesteps=2000), env_kwargs={"silent": 10**9, "offset": offset})
     assert min(scalars(folder)["losses/entropy"].values()) > 0.66
+    assert max(scalars(folder)["losses/value_loss"].values()) == 0  # Adam would blow any remainder up
 
 
 @only("dqn")
