@@ -33,8 +33,8 @@ class _Chain(gym.Env):
 
     tally: ClassVar[Counter[str]] = Counter()
 
-    def __init__(self, bsuite_id: str) -> None:
-        self.chain = bsuite.load_from_id(bsuite_id)
+    def __init__(self, **kwargs: Any) -> None:
+        self.chain = bsuite.load_from_id(**kwargs)
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, self.chain.observation_spec().shape)
         self.action_space = gym.spaces.Discrete(2)
 
