@@ -13,6 +13,8 @@ import filelock
 import pytest
 from helpers import ENVIRON, python, wait_for
 
+from recurrent_rl.probe._runs import run_probes
+
 ROOT = Path(__file__).parent.parent
 TABLE = shlex.join([sys.executable, str(ROOT / "tests" / "tabular_trainer.py")]) + " {env} {steps}"
 
@@ -26,6 +28,19 @@ os.fork()
 print("waiting for ever")
 open("started", "w")
 time.sleep(100)
+"""
+
+# It plays long-memory. Its last two words say from how many steps on it knows the practice answers, and the long ones.
+SLOW = """
+import sys, gymnasium
+env, steps = gymnasium.make(sys.argv[1]).unwrapped, int(sys.argv[2])
+print(steps, file=open("runs", "a"))
+assert steps < 100_000 or sys.argv[4] != "crash"
+knows = [word.isdigit() and steps >= int(word) for word in sys.argv[3:]]
+env.reset(seed=0)
+for _ in range(steps):
+    if env.step(2 * env.judged + env.cue * knows[env.judged])[2]:
+        env.reset()
 """
 
 
@@ -57,6 +72,23 @@ def test_a_fault_fails_its_own_probe():
     result = probe(f"{TABLE} --fault time-limit", "--only", "time-limit", "termination", "--steps", "4000")
     assert verdicts(result) == {"control": "ok", "time-limit": "FAILED", "termination": "ok"}
     assert result.returncode == 1 and "truncation is not bootstrapped" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("practice", "long", "steps", "word", "runs"),
+    [
+        ("0", "100000", None, "ok", "80000 240000"),
+        ("0", "never", None, "FAILED", "80000 240000"),
+        ("0", "crash", None, "FAILED", "80000 240000"),
+        ("never", "100000", None, "FAILED", "80000"),
+        ("0", "100000", 80_000, "FAILED", "80000"),
+    ],
+)
+def test_a_learner_that_may_only_be_slow_gets_one_longer_run(practice, long, steps, word, runs):
+    command = shlex.split(program(SLOW, practice, long))
+    found = list(run_probes(command, ["long-memory"], steps, 1, 100, with_control=False))
+    assert [verdict.word for _, verdict in found] == [word]
+    assert Path("runs").read_text().split() == runs.split()
 
 
 def test_without_the_control_only_rules_are_judged():

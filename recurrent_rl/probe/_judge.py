@@ -31,6 +31,7 @@ class Verdict(NamedTuple):
     reason: str
     share: float | None = None  # of the judged episodes, those in which the agent acted as a right learner does
     episodes: int = 0
+    may_be_slow: bool = False  # it failed, though it learned the env's practice episodes
 
 
 def judge(probe: Probe, episodes: list[Episode], steps: int) -> Verdict:
@@ -54,7 +55,9 @@ def judge(probe: Probe, episodes: list[Episode], steps: int) -> Verdict:
     if high < probe.failed_below and is_rising:
         return Verdict(UNSURE, f"{seen} That share is still rising: raise --steps.", share, len(last))
     if high < probe.failed_below:
-        return Verdict(FAILED, f"{seen} {probe.cause}", share, len(last))
+        practice = [episode.right for episode in training[3 * quarter :] if not episode.judged]
+        may_be_slow = bool(practice) and _interval(practice)[0] > probe.ok_above
+        return Verdict(FAILED, f"{seen} {probe.cause}", share, len(last), may_be_slow)
     if low > probe.ok_above:
         return Verdict(OK, seen, share, len(last))
     return Verdict(UNSURE, f"{seen} That is not clearly right or wrong: raise --steps.", share, len(last))

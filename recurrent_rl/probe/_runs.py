@@ -19,6 +19,7 @@ from recurrent_rl.probe._judge import OK, UNSURE, Episode, Verdict, judge
 
 _MODULE = "recurrent_rl_probe_envs"  # the name under which the trainer imports its copy of envs.py
 _LAST_LINES = 15
+_PATIENCE = 3  # how many times longer the second run of a learner that may be slow is
 
 
 class CommandError(Exception):
@@ -60,7 +61,16 @@ def run_probes(
                     bar.update(probe.steps)
                     yield probe.name, Verdict(UNSURE, "Not run, because the control was not learned.")
                 learned = []
-        yield from _run_all(words, learned + rules, jobs, timeout, bar)
+        doubted = {}
+        for name, verdict in _run_all(words, learned + rules, jobs, timeout, bar):
+            if verdict.may_be_slow and steps is None:
+                doubted[name] = verdict
+            else:
+                yield name, verdict
+        longer = [PROBES[name]._replace(steps=_PATIENCE * PROBES[name].steps) for name in doubted]
+        bar.total = total + sum(probe.steps for probe in longer)
+        for name, verdict in _run_all(words, longer, jobs, timeout, bar):
+            yield name, doubted[name] if verdict.share is None else verdict  # a run cut short overturns nothing
 
 
 def _run_all(
