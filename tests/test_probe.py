@@ -37,9 +37,10 @@ env, steps = gymnasium.make(sys.argv[1]).unwrapped, int(sys.argv[2])
 print(steps, file=open("runs", "a"))
 assert steps < 100_000 or sys.argv[4] != "crash"
 knows = [word.isdigit() and steps >= int(word) for word in sys.argv[3:]]
+is_lucky = steps > 100_000 and sys.argv[4] == "lucky"
 env.reset(seed=0)
 for _ in range(steps):
-    if env.step(2 * env.judged + env.cue * knows[env.judged])[2]:
+    if env.step(2 * env.judged + env.cue * (knows[env.judged] or is_lucky and env.draw < 0.3))[2]:
         env.reset()
 """
 
@@ -79,6 +80,7 @@ def test_a_fault_fails_its_own_probe():
     [
         ("0", "100000", None, "ok", "80000 240000"),
         ("0", "never", None, "FAILED", "80000 240000"),
+        ("0", "lucky", None, "FAILED", "80000 240000"),
         ("0", "crash", None, "FAILED", "80000 240000"),
         ("never", "100000", None, "FAILED", "80000"),
         ("0", "100000", 80_000, "FAILED", "80000"),

@@ -67,10 +67,11 @@ def run_probes(
                 doubted[name] = verdict
             else:
                 yield name, verdict
-        longer = [PROBES[name]._replace(steps=_PATIENCE * PROBES[name].steps) for name in doubted]
+        # A second chance has a higher bar: an answer that was never trained can lean the right way by luck.
+        longer = [PROBES[name]._replace(steps=_PATIENCE * PROBES[name].steps, ok_above=0.9) for name in doubted]
         bar.total = total + sum(probe.steps for probe in longer)
         for name, verdict in _run_all(words, longer, jobs, timeout, bar):
-            yield name, doubted[name] if verdict.share is None else verdict  # a run cut short overturns nothing
+            yield name, verdict if verdict.word == OK else doubted[name]
 
 
 def _run_all(
