@@ -45,7 +45,10 @@ def learning_table(names: str) -> str:
 
 
 def reach_table(_: str) -> str:
-    rows = [[name, *(mean_of(load("learning", f"{name}-cue-{x}")) for x in DISTANCES)] for name in REACH]
+    def cell(runs: list[dict[str, Any]]) -> str:
+        return ", ".join(number(run["eval_return_mean"]) for run in runs)
+
+    rows = [[name, *(cell(load("learning", f"{name}-cue-{x}")) for x in DISTANCES)] for name in REACH]
     return table(["Agent", *(f"{distance}, in {steps / 1000:,.0f}k" for distance, steps in DISTANCES.items())], rows)
 
 
