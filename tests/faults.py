@@ -199,12 +199,7 @@ FAULTS = {
     ),
     "Gumbel noise upside down": ([PPO], "drawn_as_often", "(features) + noise).argmax", "(features) - noise).argmax"),
     "a floor under every deviation": ([PPO, DQN], "observations_unit", "+ 1e-18))", "+ 0.1))"),
-    "clipped rewards": (
-        [PPO],
-        "their_order",
-        "reward=(rollout.reward - ",
-        "reward=(rollout.reward.clamp(-10, 10) - ",
-    ),
+    "clipped rewards": ([PPO], "their_order", "centred = rollout.reward ", "centred = rollout.reward.clamp(-10, 10) "),
     "a learning rate that never falls": (
         [PPO, DQN],
         "rate_follows",
@@ -219,7 +214,7 @@ FAULTS = {
         "if 0 else None",
     ),
     "whitening that stretches no axis": ([PPO], "whitening", "(axes * stretch).T", "axes.T"),
-    "uncentred rewards": ([PPO], "their_level", "level = products /", "level = 0 * products /"),
+    "uncentred rewards": ([PPO], "their_level", "sums[0] / (", "0 * sums[0] / ("),
     "noise in the advantages is blown up": ([PPO], "tiny_advantages", "max(floor, 1e-8)", "1e-8"),
     "a wild reading enters the statistics": ([PPO, DQN], "wild_reading", "where(low < high", "where(low > high"),
     "an untrained entry has an effect": ([PPO, DQN], "never_varied", "std > 1e-17", "std > 0"),
