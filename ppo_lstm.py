@@ -238,13 +238,13 @@ def _normalise_rewards(agent: Agent, rollout: Rollout, running: Tensor, args: Ar
 
 
 def centre_rewards(rollout: Rollout, sums: Tensor, gamma: float, units: Normaliser | None = None) -> Rollout:
-    """Takes the level and the unit out of the rewards. `sums` [4] carries the statistics of the run so far."""
+    """Takes the level and the unit out of the rewards. Each comes from a ratio of two of the run's `sums` [4]."""
     # A constant in every value is worth `share` of itself a step, so taking that away changes no preference.
     reward, share = rollout.reward.double(), 1 - gamma * (~rollout.terminated).double()
     sums[:2] += all_sum(torch.stack([reward * share, share**2])[:, rollout.valid].sum(1))
     level = sums[0] / (sums[1] + 1e-30)  # by least squares
     centred = rollout.reward - (share * level).float()
-    returns = gae(rollout._replace(reward=centred, value=0 * reward, next_value=0 * reward), gamma, 1)
+    returns = gae(rollout._replace(reward=centred, value=0 * reward, next_value=0 * reward), gamma, 1)  # no critic
     sums[2:] += all_sum(torch.stack([returns**2 + 1e-12 * reward**2, rollout.valid])[:, rollout.valid].sum(1))
     unit = (sums[2] / sums[3]).sqrt() + 1e-30  # the typical size of a return
     if units is not None:  # for whoever wants values in the env's units: mean + std * value

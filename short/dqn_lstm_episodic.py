@@ -488,7 +488,6 @@ def train(args: Args) -> dict[str, Any]:
 
 JSON_FLAG = (1, "JSON", lambda words: json.loads(words[0]), lambda x: isinstance(x, dict), lambda x: [json.dumps(x)])
 Json = Annotated[dict[str, Any], tyro.constructors.PrimitiveConstructorSpec(*JSON_FLAG)]
-
 if __name__ == "__main__":
     sys.path.append("")  # for my_module:MyEnv-v0 in the current folder
     train(tyro.cli(Args, description=__doc__))

@@ -6,7 +6,7 @@ Shapes: T steps in a rollout, N envs, L steps in a sequence, B sequences, H LSTM
 Envs reset on the step after an episode ends. That idle step shows the final observation and is no transition, so
 `valid` is false there. Idle steps and padding leave every mean through `masked_mean`.
 
-Departures from textbook PPO (Schulman et al. 2017):
+Departures from textbook PPO (Schulman et al. 2017), beside small guards and caps that are explained in place:
 - Observations and rewards are normalised (Engstrom et al. 2020), and rewards are centred (after Naik et al. 2024).
 - An auxiliary head predicts the observation's last change (after Jaderberg et al. 2017).
 - The critic's targets look further ahead than the advantages do (Aitchison and Sweetser 2022).
@@ -118,12 +118,13 @@ def collect(agent: Agent, runner: Runner, num_steps: int) -> Rollout:
 
 
 def centre_rewards(rollout: Rollout, sums: Tensor, gamma: float) -> Rollout:
-    """Takes the level and the unit out of the rewards. `sums` [4] carries the statistics of the run so far."""
+    """Takes the level and the unit out of the rewards. Each comes from a ratio of two of the run's `sums` [4]."""
     # A constant in every value is worth `share` of itself a step, so taking that away changes no preference.
     reward, share = rollout.reward.double(), 1 - gamma * (~rollout.terminated).double()
     sums[:2] += torch.stack([reward * share, share**2])[:, rollout.valid].sum(1)
-    centred = rollout.reward - (share * (sums[0] / (sums[1] + 1e-30))).float()  # the level is a least-squares fit
-    returns = gae(rollout._replace(reward=centred, value=0 * reward, next_value=0 * reward), gamma, 1)
+    level = sums[0] / (sums[1] + 1e-30)  # by least squares
+    centred = rollout.reward - (share * level).float()
+    returns = gae(rollout._replace(reward=centred, value=0 * reward, next_value=0 * reward), gamma, 1)  # no critic
     sums[2:] += torch.stack([returns**2 + 1e-12 * reward**2, rollout.valid])[:, rollout.valid].sum(1)
     return rollout._replace(reward=centred / ((sums[2] / sums[3]).sqrt() + 1e-30))  # over the returns' typical size
 
@@ -457,7 +458,6 @@ def train(args: Args) -> dict[str, Any]:
 
 JSON_FLAG = (1, "JSON", lambda words: json.loads(words[0]), lambda x: isinstance(x, dict), lambda x: [json.dumps(x)])
 Json = Annotated[dict[str, Any], tyro.constructors.PrimitiveConstructorSpec(*JSON_FLAG)]
-
 if __name__ == "__main__":
     sys.path.append("")  # for my_module:MyEnv-v0 in the current folder
     train(tyro.cli(Args, description=__doc__))
