@@ -121,6 +121,22 @@ def recurrent_ppo(env_id: str, seed: int, solved: float, seconds: float) -> dict
     }
 
 
+def _wipe_states_first(policy: Any) -> None:
+    """Makes RecurrentPPO compute the same thing sooner. For scores only: no timing may use this.
+
+    It calls its LSTM once for each step if any episode starts in a minibatch, though they start only in the first row.
+    """
+    process = policy._process_sequence
+
+    def wiped(features: Any, states: Any, starts: Any, lstm: nn.LSTM) -> Any:
+        starts = starts.reshape(states[0].shape[1], -1).clone()  # [sequences, steps]
+        states = tuple(x * (1 - starts[:, :1]) for x in states)
+        starts[:, 0] = 0
+        return process(features, states, starts, lstm)
+
+    policy._process_sequence = wiped
+
+
 def default_recurrent_ppo(task: Task, seed: int) -> float:
     """The greedy score of RecurrentPPO as it comes, with VecNormalize, on 8 envs. It cannot use masks."""
     from sb3_contrib import RecurrentPPO
@@ -133,7 +149,9 @@ def default_recurrent_ppo(task: Task, seed: int) -> float:
 
     torch.set_num_threads(1)
     envs = VecNormalize(make_vec_env(make, 8, seed=1000 * seed))
-    model = RecurrentPPO("MlpLstmPolicy", envs, seed=1000 * seed, device="cpu").learn(task.steps)
+    model = RecurrentPPO("MlpLstmPolicy", envs, seed=1000 * seed, device="cpu")
+    _wipe_states_first(model.policy)
+    model.learn(task.steps)
     fresh = VecNormalize(make_vec_env(make, 8, seed=1000 * seed + 500), training=False)
     fresh.obs_rms = envs.obs_rms
     return float(np.mean(evaluate_policy(model, fresh, task.episodes, return_episode_rewards=True)[0]))

@@ -4,8 +4,10 @@ import re
 import statistics
 
 import pytest
+import torch
+from sb3_contrib import RecurrentPPO
 
-from benchmarks import report, store, suite
+from benchmarks import baselines, report, store, suite
 from benchmarks.experiments import DISTANCES, EXPERIMENTS, REACH
 from benchmarks.tasks import TASKS
 
@@ -56,6 +58,21 @@ def test_tuning_never_runs_the_third_that_is_set_aside(monkeypatch):
     suite.main()
     assert len({name for name, _ in jobs}) == 2 * len(TASKS) / 3 and min(seed for _, seed in jobs) > 100
     assert not any(TASKS[name].set_aside for name, _ in jobs)
+
+
+def test_the_suites_shortcut_leaves_recurrent_ppos_learning_as_it_is():
+    def trained(change):
+        model = RecurrentPPO(
+            "MlpLstmPolicy", "CartPole-v1", n_steps=64, batch_size=32, n_epochs=2, seed=0, device="cpu"
+        )
+        change(model.policy)
+        calls = []
+        model.policy.lstm_actor.register_forward_hook(lambda *_: calls.append(1))
+        return model.learn(128).policy.state_dict(), len(calls)
+
+    (own, own_calls), (quick, quick_calls) = trained(lambda _: None), trained(baselines._wipe_states_first)
+    torch.testing.assert_close(quick, own, atol=2e-6, rtol=0)
+    assert quick_calls < own_calls
 
 
 def test_uncommitted_code_is_not_recorded(tmp_path, monkeypatch):
