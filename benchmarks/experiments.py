@@ -76,12 +76,25 @@ DQN_ABLATIONS: dict[str, dict[str, Any]] = {
     "dqn-explore-len-1": dict(explore_len=1),
 }
 
+# Each of the eight scripts on a GPU, with a task that it learns quickly.
+_ON_CUDA = {
+    f"cuda-{prefix}{name}": run(folder + script, env_id, steps, cuda=True, eval_episodes=20, **flags)
+    for prefix, folder in [("", ""), ("short-", "short/")]
+    for name, script, env_id, steps, flags in [
+        ("pendulum", PPO, PENDULUM, 1e5, dict[str, Any]()),
+        ("taxi", MASKED, "Taxi-v4", 1e5, {}),
+        ("wholeseq-cue-10", WHOLESEQ, "examples.cue:Cue-v0", 5e4, dict(env_kwargs={"distance": 10})),
+        ("dqn-cartpole", DQN, CARTPOLE, 6e4, {}),
+    ]
+} | {"cuda-image-cue": changed("image-cue", cuda=True, total_timesteps=50_000)}
+
 REACH = {"truncated": (PPO, {}), "wholeseq": (WHOLESEQ, {}), "dqn": (DQN, {}), "4-frames": (PPO, BASELINES["4-frames"])}
 DISTANCES = {10: 5e4, 30: 1e5, 100: 3e5, 400: 1e6, 1000: 2e6}  # and the steps for each
 RACE = dict(env_id=LANDER, solved=SOLVED[LANDER], seconds=180)
 
 EXPERIMENTS: dict[str, Experiment] = {
     **HEADLINES,
+    **_ON_CUDA,
     **{
         f"{task}-{name}": changed(task, **flags)
         for task in ("lander-500k", "cartpole")

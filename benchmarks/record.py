@@ -43,6 +43,8 @@ def run_all(names: list[str], seeds: tuple[int, ...], jobs: int, **options: Any)
     """Seed by seed, so that experiments that are compared in seconds run side by side."""
     if unknown := [name for name in names if name not in EXPERIMENTS]:
         raise SystemExit(f"error: no experiment {unknown[0]!r}; choose from {', '.join(EXPERIMENTS)}")
+    if not torch.cuda.is_available() and any(EXPERIMENTS[name][1].get("cuda") for name in names):
+        raise SystemExit("error: the experiments named cuda-* need a GPU")
     torch.set_num_threads(1)
     with ThreadPoolExecutor(jobs) as pool:
         for future in as_completed([pool.submit(run, name, seed, **options) for seed in seeds for name in names]):

@@ -102,6 +102,10 @@ def beside_pfrl(env_id: str) -> dict[str, Callable[[], Figures]]:
     return variants("dqn_lstm_episodic", **work, **plain) | {"PFRL": partial(time_pfrl, **work)}
 
 
+def _on_both_devices(script: str, **work: Any) -> dict[str, Callable[[], Figures]]:
+    return {script: partial(ours, script, **work, cuda=True), "--no-cuda": partial(ours, script, **work)}
+
+
 def sample_factory() -> Figures:
     result = baselines.sample_factory(equal_work=True, steps=LANDER["total_timesteps"])
     return {"sps": result["global_step"] / result["train_seconds"]}
@@ -118,7 +122,12 @@ CASES: dict[str, dict[str, Callable[[], Figures]]] = {
     "dqn-cartpole": beside_pfrl("CartPoleNoVel-v1"),
     "dqn-lander": beside_pfrl("LunarLanderNoVel-v2"),
     "atari": beside_recurrent_ppo("ppo_lstm", **ATARI),
-    "atari-cuda": beside_recurrent_ppo("ppo_lstm", **ATARI | dict(cuda=True, total_timesteps=4000)),
+    "lander-cuda": _on_both_devices("ppo_lstm", **LANDER),
+    "dqn-cuda": _on_both_devices("dqn_lstm_episodic", total_timesteps=12_000, learning_starts=1000),
+    "atari-cuda": {
+        **_on_both_devices("ppo_lstm", **ATARI | dict(total_timesteps=2000)),
+        **beside_recurrent_ppo("ppo_lstm", **ATARI | dict(total_timesteps=2000, cuda=True)),
+    },
     "torchrun": {"2 processes": partial(launched, 2), "1 process": partial(launched, 1)},
     "envpool": {
         "EnvPool": partial(ours, "ppo_lstm", **LANDER | ENVPOOL),

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import torch
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
@@ -25,6 +26,8 @@ def provenance() -> dict[str, Any]:
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     hardware = f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores"
+    if torch.cuda.is_available():
+        hardware += f", {torch.cuda.get_device_name()}, torch {torch.__version__}"
     return {"commit": git("rev-parse", "--short", "HEAD").strip(), "hardware": hardware}
 
 
