@@ -53,7 +53,8 @@ ABLATIONS: dict[str, dict[str, Any]] = {
     "no-prev-action": dict(prev_action=False),
     "aux-coef-0": dict(aux_coef=0.0),
     "gate-horizon-0": dict(gate_horizon=0),
-    "plain-network": dict(encoder_blocks=0, layer_norm=False),
+    "encoder-blocks-0": dict(encoder_blocks=0),
+    "no-layer-norm": dict(layer_norm=False),
     "no-anneal-noise": dict(anneal_noise=False),
     "value-horizon-1": dict(value_horizon=1.0),
 }

@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks import figures
 from benchmarks.experiments import ABLATIONS, DISTANCES, DQN_ABLATIONS, REACH
 from benchmarks.store import ROOT, load
-from benchmarks.suite import OURS, scores, suite_table
+from benchmarks.suite import OURS, pooled, scores, suite_table
 from benchmarks.tasks import TASKS
 from recurrent_rl.compare import table
 
@@ -52,14 +52,21 @@ def reach_table(_: str) -> str:
     return table(["Agent", *(f"{distance}, in {steps / 1000:,.0f}k" for distance, steps in DISTANCES.items())], rows)
 
 
+def _ablation_row(name: str, found: dict[str, list[float]], ours: dict[str, list[float]]) -> list[str]:
+    """Each task is compared with the defaults on the same seeds."""
+    theirs = {task: ours[task][: len(x)] for task, x in found.items()}
+    gaps = {task: np.mean(found[task]) - np.mean(theirs[task]) for task in found}
+    iqm_gap = (pooled(found, list(found)) or 0) - (pooled(theirs, list(found)) or 0)
+    far = [", ".join(f"`{task}` {x:+.1f}" for task, x in gaps.items() if sign * x > 0.25) for sign in (-1, 1)]
+    runs = sum(map(len, found.values()))
+    return [f"`{name}`", str(runs), f"{iqm_gap:+.2f}", f"{statistics.mean(gaps.values()):+.2f}", *far]
+
+
 def ablation_table(learner: str) -> str:
     base, *ablations = DQN_ABLATIONS if learner == "dqn" else [OURS, *ABLATIONS]
-    ours, rows = scores(load("suite"), base), []
-    for name in ablations:
-        found = scores(load("suite"), name).items()
-        cells = [f"`{task}` {np.mean(x):.2f} against {np.mean(ours[task][: len(x)]):.2f}" for task, x in found]
-        rows.append([f"`{name}`", "; ".join(cells) or "not run"])
-    return table(["Ablation", "Its score against the defaults', on the same seeds"], rows)
+    records = load("suite")
+    rows = [_ablation_row(name, scores(records, name), scores(records, base)) for name in ablations]
+    return table(["Ablation", "Runs", "IQM", "Mean", "Falls by over 0.25", "Rises by over 0.25"], rows)
 
 
 def bsuite_table(_: str) -> str:
