@@ -65,7 +65,8 @@ def _ablation_row(name: str, found: dict[str, list[float]], ours: dict[str, list
 def ablation_table(learner: str) -> str:
     base, *ablations = DQN_ABLATIONS if learner == "dqn" else [OURS, *ABLATIONS]
     records = load("suite")
-    rows = [_ablation_row(name, scores(records, name), scores(records, base)) for name in ablations]
+    ours = scores(records, base)
+    rows = [_ablation_row(name, found, ours) for name in ablations if (found := scores(records, name))]
     return table(["Ablation", "Runs", "IQM", "Mean", "Falls by over 0.25", "Rises by over 0.25"], rows)
 
 

@@ -82,12 +82,13 @@ def pooled(by_task: dict[str, list[float]], names: list[str]) -> float | None:
 
 def suite_table(records: Records, names: list[str]) -> str:
     columns = {trainer: found for trainer in TRAINERS if (found := scores(records, trainer))}
+    seeds = {trainer: sorted({len(x) for x in found.values()}) for trainer, found in columns.items()}
     rows = []
     for name in names:
         task = TASKS[name]
-        cells = [f"{np.mean(x[name]):.2f} ({len(x[name])})" if name in x else "" for x in columns.values()]
+        cells = [f"{np.mean(x[name]):.2f}" if name in x else "" for x in columns.values()]
         label = f"`{name}`" + (" †" if task.set_aside else "")
-        rows.append([label, task.family, f"{task.steps // 1000}k", f"{task.random:.3g}, {task.reference:.4g}", *cells])
+        rows.append([label, task.family, f"{task.steps // 1000}k", f"{task.random:.4g}, {task.reference:.4g}", *cells])
     for label, some in [("IQM", names), ("IQM of †", [name for name in names if TASKS[name].set_aside])]:
         means = [pooled(found, some) for found in columns.values()]
         rows += [[f"**{label}**", "", "", "", *("" if x is None else f"**{x:.2f}**" for x in means)]] if some else []
@@ -95,6 +96,7 @@ def suite_table(records: Records, names: list[str]) -> str:
         min((np.mean(x[name]), name) for name in names) if set(names) <= x.keys() else None for x in columns.values()
     ]
     rows.append(["**Worst**", "", "", "", *(f"{x[0]:.2f}, `{x[1]}`" if x else "" for x in worst)])
+    rows.append(["Seeds", "", "", "", *(" or ".join(map(str, counts)) for counts in seeds.values())])
     return table(["Task", "Family", "Steps", "Random, reference", *columns], rows)
 
 

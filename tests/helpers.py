@@ -7,9 +7,13 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+import torch
+
 from recurrent_rl.audit.lab import ROOT, checkpoint
 
 ENVIRON = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]), "OMP_NUM_THREADS": "1"}
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def command(script, **flags):

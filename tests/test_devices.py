@@ -3,12 +3,10 @@
 import pytest
 import torch
 from forks import write_fork
-from helpers import command, python
+from helpers import command, needs_gpu, python
 from pretend_cuda import DeviceError, pretend_cuda
 
 from recurrent_rl.audit.lab import Lab, checkpoint, flags_of, load, only, same_weights, scalars, spy, tiny
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def lab_on(device, script):

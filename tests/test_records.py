@@ -52,6 +52,12 @@ def test_the_suite_pools_tasks_by_their_middle_half():
     assert f"-5.00, `{names[2]}`" in suite.suite_table(records, names)
 
 
+def test_an_ablation_is_compared_with_the_defaults_on_its_own_tasks_and_seeds():
+    ours = {"a": [1, 1, -9], "b": [0.5, 9], "c": [0.5], "d": [0.2], "not run": [9]}
+    found = {"a": [0, 0.2], "b": [0.5], "c": [0.7], "d": [0.5]}
+    assert report._ablation_row("x", found, ours) == ["`x`", "5", "+0.00", "-0.10", "`a` -0.9", "`d` +0.3"]
+
+
 def test_tuning_never_runs_the_third_that_is_set_aside(monkeypatch):
     jobs = []
     monkeypatch.setattr(suite, "_run_all", lambda wanted, *_, **__: jobs.extend(wanted) or [])

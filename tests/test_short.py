@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import python
+from helpers import needs_gpu, python
 from pretend_cuda import DeviceError, pretend_cuda
 
 from recurrent_rl import compare
@@ -49,6 +49,14 @@ def test_a_pretend_gpu_learns_what_the_cpu_does(name):
     assert gpu.counts["up"] > 60
     assert train(name, **flags)["eval_return_mean"] == on_gpu["eval_return_mean"]
     torch.testing.assert_close(torch.load("gpu/agent.pt"), torch.load("run/agent.pt"))
+
+
+@needs_gpu
+@each_script
+def test_a_real_gpu_trains(name):
+    flags = dict(env="Paid", env_kwargs={"actions": "box"}) if name in (PPO, WHOLESEQ) else {}
+    assert train(name, cuda=True, **flags)["global_step"] >= 60
+    assert all(x.is_cuda and x.isfinite().all() for x in torch.load("run/agent.pt").values())
 
 
 def test_the_pretend_gpu_catches_a_fault_in_a_short_script():
