@@ -58,6 +58,15 @@ def test_an_ablation_is_compared_with_the_defaults_on_its_own_tasks_and_seeds():
     assert report._ablation_row("x", found, ours) == ["`x`", "5", "+0.00", "-0.10", "`a` -0.9", "`d` +0.3"]
 
 
+def test_the_spread_of_seeds_is_what_the_page_says():
+    found = suite.scores(store.load("suite"), suite.OURS)
+    names = [name for name, task in TASKS.items() if not task.set_aside]
+    seeds = [suite.pooled({name: [found[name][seed]] for name in names}, names) for seed in range(3)]
+    assert f"seeds differ by over {(max(seeds) - min(seeds)) // 0.1 / 10} in IQM" in " ".join(
+        report.PAGE.read_text().split()
+    )
+
+
 def test_tuning_never_runs_the_third_that_is_set_aside(monkeypatch):
     jobs = []
     monkeypatch.setattr(suite, "_run_all", lambda wanted, *_, **__: jobs.extend(wanted) or [])
