@@ -55,7 +55,7 @@ def reach_table(_: str) -> str:
 def _ablation_row(name: str, found: dict[str, list[float]], ours: dict[str, list[float]]) -> list[str]:
     """Each task is compared with the defaults on the same seeds."""
     theirs = {task: ours[task][: len(x)] for task, x in found.items()}
-    gaps = {task: np.mean(found[task]) - np.mean(theirs[task]) for task in found}
+    gaps = {task: statistics.mean(found[task]) - statistics.mean(theirs[task]) for task in found}
     iqm_gap = (pooled(found, list(found)) or 0) - (pooled(theirs, list(found)) or 0)
     far = [", ".join(f"`{task}` {x:+.1f}" for task, x in gaps.items() if sign * x > 0.25) for sign in (-1, 1)]
     runs = sum(map(len, found.values()))
