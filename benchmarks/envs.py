@@ -177,5 +177,114 @@ class Paddle(_Task):
         return 1 + np.sign(self.block - self.paddle)
 
 
+class Windfall(_Task):
+    """Say whether the first reading is positive. One step in an env's life, the `glitch`-th, pays `size` instead."""
+
+    observation_space, action_space, steps, has_deadline = Box(-np.inf, np.inf, (2,)), Discrete(2), 20, True
+
+    def __init__(self, size: float = -1e6, glitch: int = 300) -> None:
+        self.size, self.glitch, self.paid = size, glitch, 0
+
+    def look(self) -> Any:
+        self.readings = self.np_random.uniform(-1, 1, 2)
+        return self.readings
+
+    def apply(self, action: Any) -> float:
+        self.paid += 1
+        return self.size if self.paid == self.glitch else action == self.best_action()
+
+    def best_action(self) -> Any:
+        return int(self.readings[0] > 0)
+
+
+class Fuse(_Task):
+    """Name a point's quadrant, for 1 a step. A fifth action blows the fuse: it costs `penalty` and ends the episode."""
+
+    observation_space, action_space, steps, has_deadline = Box(-np.inf, np.inf, (2,)), Discrete(5), 50, True
+
+    def __init__(self, penalty: float = 1000.0) -> None:
+        self.penalty = penalty
+
+    def look(self) -> Any:
+        self.point = self.np_random.uniform(-1, 1, 2)
+        return self.point
+
+    def apply(self, action: Any) -> float:
+        if action == 4:
+            self.t = self.steps - 1
+            return -self.penalty
+        return action == self.best_action()
+
+    def best_action(self) -> Any:
+        return int(self.point[0] > 0) + 2 * int(self.point[1] > 0)
+
+
+class Sonar(_Task):
+    """Brake if the echo, from 0 to 10, is nearer than 5. On a share `absent` of the steps it reads 9999."""
+
+    observation_space, action_space, steps, has_deadline = Box(-np.inf, np.inf, (2,)), Discrete(2), 20, True
+
+    def __init__(self, absent: float = 0.3) -> None:
+        self.absent = absent
+
+    def look(self) -> Any:
+        self.echo = 9999 if self.np_random.random() < self.absent else self.np_random.uniform(0, 10)
+        return [self.echo, self.np_random.random()]
+
+    def apply(self, action: Any) -> float:
+        return action == self.best_action()
+
+    def best_action(self) -> Any:
+        return int(self.echo < 5)
+
+
+class Auction(_Task):
+    """Three steps in a hundred show a bid of 50 to 150, and the others noise below 1. Accept the bids above 100."""
+
+    observation_space, action_space, steps, has_deadline = Box(-np.inf, np.inf, (2,)), Discrete(2), 200, True
+
+    def look(self) -> Any:
+        self.bid = self.np_random.uniform(50, 150) if self.np_random.random() < 0.03 else 0
+        return [self.bid or self.np_random.random(), self.np_random.random()]
+
+    def apply(self, action: Any) -> float:
+        return (self.bid - 100) / 25 if self.bid and action else 0
+
+    def best_action(self) -> Any:
+        return int(self.bid > 100)
+
+
+class Lottery(_Task):
+    """Each step, take 1, or a ticket that wins 500 one time in 100 if the first reading is positive, and else never."""
+
+    observation_space, action_space, steps, has_deadline = Box(-1, 1, (2,)), Discrete(2), 50, True
+
+    def look(self) -> Any:
+        self.readings = self.np_random.uniform(-1, 1, 2)
+        return self.readings
+
+    def apply(self, action: Any) -> float:
+        return 500 * (self.np_random.random() < 0.01 * self.best_action()) if action else 1
+
+    def best_action(self) -> Any:
+        return int(self.readings[0] > 0)
+
+
+class Dart(_Task):
+    """Episodes of one step: throw at a target that the observation gives, mirrored and a little bent."""
+
+    observation_space, action_space, steps, has_deadline = Box(-1, 1, (2,)), Box(-1, 1, (2,)), 1, True
+
+    def look(self) -> Any:
+        self.target = self.np_random.uniform(-1, 1, 2)
+        return self.target
+
+    def apply(self, action: Any) -> float:
+        return np.exp(-8 * np.square(action - self.best_action()).sum())
+
+    def best_action(self) -> Any:
+        return np.float32(0.8) * np.sin(2 * self.target[::-1]).astype(np.float32)
+
+
 for _env in _Task.__subclasses__():
     gym.register(f"{_env.__name__}-v0", f"{__name__}:{_env.__name__}")

@@ -49,7 +49,7 @@ TASKS = {
     "lander": Task("NoVel", "LunarLanderNoVel-v2", 150_000, -184, 200, episodes=32),
     "acrobot": Task("plain", "Acrobot-v1", 40_000, -493, -100, True, episodes=16),
     "frozenlake": Task("plain", "FrozenLake-v1", 50_000, 0.0162, 0.7, episodes=192),
-    "cliff": Task("plain", "CliffWalking-v1", 40_000, -1050, -13, episodes=16, env_kwargs={"max_episode_steps": 100}),
+    "cliff": Task("plain", "CliffWalking-v1", 40_000, -100, -13, episodes=16, env_kwargs={"max_episode_steps": 100}),
     "blackjack": Task("plain", "Blackjack-v1", 20_000, -0.399, -0.04, True, episodes=4000),
     "cheetah": Task("MuJoCo", "HalfCheetah-v5", 100_000, -274, 3000, episodes=16),
     "reacher": Task("MuJoCo", "Reacher-v5", 50_000, -42.8, -3.75),
@@ -72,6 +72,12 @@ TASKS = {
     "mixer": Task("ordinary", _OWN + "Mixer-v0", 40_000, -26.7, 0),
     "interview": Task("ordinary", _OWN + "Interview-v0", 80_000, 60.5, 80, episodes=96),
     "shelf": Task("ordinary", _OWN + "Shelf-v0", 40_000, -1010, 4378, True, episodes=96),
+    "windfall": Task("scale", _OWN + "Windfall-v0", 40_000, 10, 20),
+    "fuse": Task("scale", _OWN + "Fuse-v0", 40_000, 12.5, 50),
+    "sonar": Task("scale", _OWN + "Sonar-v0", 40_000, 13, 20),
+    "auction": Task("scale", _OWN + "Auction-v0", 40_000, 0, 3, episodes=192),
+    "lottery": Task("scale", _OWN + "Lottery-v0", 40_000, 87.5, 150, episodes=1600),
+    "dart": Task("ordinary", _OWN + "Dart-v0", 20_000, 0.083, 1, episodes=192),
 }
 
 

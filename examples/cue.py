@@ -17,13 +17,15 @@ CUES = 3
 class Cue(gym.Env):
     """The observation is a one-hot symbol, a flag for "this is the cue" and a flag for "answer now".
 
-    Between the two flags, `distance` steps apart, come random symbols that look just like the cue.
+    Between the two flags, `distance` steps apart, come random symbols that look just like the cue. With
+    `shortest`, each episode draws its distance from `shortest` to `distance`.
     """
 
-    def __init__(self, distance: int = 100) -> None:
-        if distance < 1:
-            raise ValueError(f"distance must be at least 1, not {distance}")
-        self.distance = distance
+    def __init__(self, distance: int = 100, shortest: int | None = None) -> None:
+        self.longest = self.distance = distance
+        self.shortest = distance if shortest is None else shortest
+        if not 1 <= self.shortest <= distance:
+            raise ValueError(f"distances must be at least 1, and run from {self.shortest} up to {distance}")
         self.observation_space = gym.spaces.Box(0, 1, (CUES + 2,))
         self.action_space = gym.spaces.Discrete(CUES)
 
@@ -34,6 +36,8 @@ class Cue(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
+        if self.shortest < self.longest:
+            self.distance = int(self.np_random.integers(self.shortest, self.longest + 1))
         self.t, self.symbols = 0, self.np_random.integers(CUES, size=self.distance + 2)
         return self.observe(), {}
 
