@@ -1,155 +1,204 @@
-"""Freezes a release: its scripts, their interface, and small checkpoints with the actions that they take.
+"""Freezes small runs of a release, with the actions that their agents take. Later code is held to them.
 
-    git worktree add ../release RELEASED_COMMIT
-    python tests/freeze.py ../release NEW_FOLDER
+    mkdir ../release && git archive ac6e730 | tar -x -C ../release
+    python tests/freeze.py ../release
 
-Run it once for each release, to fill tests/fixtures/NEW_FOLDER. test_release.py holds all later code to it.
+This fills in whichever cases tests/fixtures/format3 and tests/fixtures/short lack, with the release's own scripts and
+envs. Each episodes.pt holds three episodes of {"given": a Policy's arguments, "action": the greedy action}.
 """
 
-import dataclasses
-import gzip
+import copy
 import importlib
-import inspect
-import json
 import shutil
 import sys
 import tempfile
-from contextlib import chdir
+from contextlib import chdir, suppress
 from pathlib import Path
-from typing import Annotated, get_origin
 from unittest import mock
 
 import gymnasium as gym
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map
-
-from recurrent_rl.audit.lab import SCRIPTS, scalars, tiny
 
 FIXTURES = Path(__file__).parent.resolve() / "fixtures"
-PPO, MASKED, WHOLESEQ, DQN = SCRIPTS
-OFFSET = {"offset": 100.0, "lengths": [12]}
-CASES = {
-    "vector": (PPO, "Counter", OFFSET | {"actions": "multi_start"}, dict(prev_reward=True, lstm_layers=2)),
-    "box": (PPO, "Counter", OFFSET | {"actions": "uneven_box"}, {}),
-    "one_bound": (PPO, "Counter", OFFSET | {"actions": "one_bound"}, {}),
-    "float_picture": (PPO, "AnySpace", {"observations": "float_picture", "actions": "free"}, {}),
-    "mask": (MASKED, "Masked", OFFSET | {"actions": "multi_start", "how": "info"}, {}),
-    "nested": (WHOLESEQ, "AnySpace", {"observations": "nested", "actions": "uneven_box"}, {}),
-    "image": (WHOLESEQ, "AnySpace", {"observations": "grey", "actions": "free"}, dict(learning_rate=1e-5)),
-    "replay": (DQN, "Masked", OFFSET | {"actions": "multi_start", "how": "info"}, {}),
-    "loose_table": (PPO, "AnySpace", {"observations": "loose_table", "actions": "free"}, {}),
-    "frames": (PPO, "Counter", OFFSET | {"actions": "box"}, dict(frame_stack=2, prev_action=False)),
-    "grid_replay": (DQN, "AnySpace", {"observations": "grid", "actions": "multi_start"}, dict(total_timesteps=48)),
+PPO, MASKED, WHOLESEQ, DQN = "ppo_lstm", "ppo_lstm_masked", "ppo_lstm_wholeseq", "dqn_lstm_episodic"
+
+
+def on(name, **kwargs):
+    """An env of the release's tests/envs.py, far from 0 so that the normaliser matters, and with rewards that vary."""
+    return dict(env_id=f"envs:{name}-v0", env_kwargs=dict(offset=100.0, lengths=[10], rewards=[1, -2, 0.5]) | kwargs)
+
+
+def keyed(name):
+    return dict(env_id=f"fixtures.key_envs:{name}-v0", env_kwargs={})
+
+
+PLAIN, BOX, MASK = on("Counter"), on("Counter", actions="box"), on("Masked", how="info")
+NETWORK_OFF = dict(layer_norm=False, encoder_blocks=0, norm_obs=False, prev_action=False)
+FULL = {
+    PPO: (PPO, PLAIN | dict(eval_interval=48)),
+    MASKED: (MASKED, on("Masked", how="info", actions="multi_start")),
+    WHOLESEQ: (WHOLESEQ, PLAIN),
+    DQN: (DQN, MASK | dict(eval_interval=48)),
+    "image": (WHOLESEQ, on("AnySpace", observations="grey", actions="free") | dict(learning_rate=1e-5)),
+    "nested": (WHOLESEQ, keyed("Nested")),
+    "box": (PPO, on("Counter", actions="uneven_box")),
+    "correlated": (PPO, BOX | dict(noise_correlation=0.9)),
+    "frames": (PPO, BOX | dict(frame_stack=2)),
+    "prev_reward": (PPO, on("Paid", actions="multi_start") | dict(prev_reward=True, lstm_layers=2)),
+    "no_lstm": (PPO, BOX | dict(lstm_layers=0)),
+    "network_off": (PPO, on("Counter", actions="box", offset=1.0) | NETWORK_OFF | dict(norm_memory=False)),
+    "whiten": (PPO, BOX | dict(whiten=True)),
+    "keep_outputs": (PPO, BOX | dict(keep_outputs=True)),
+    "no_centre_rewards": (PPO, BOX | dict(centre_rewards=False)),
+    "no_guard_inputs": (PPO, BOX | dict(guard_inputs=False)),
+    "no_steady_aux": (PPO, BOX | dict(steady_aux=False)),
+    "reward_clip": (PPO, BOX | dict(reward_clip=0.5)),
+    "no_exact_noise": (PPO, BOX | dict(exact_noise=False, noise_correlation=0.9)),
+    "numpy_keys": (PPO, keyed("NumpyKeys")),
+    "enum_keys": (PPO, keyed("EnumKeys")),
+    "dqn_wrapped": (DQN, on("Masked", how="info", actions="multi_start") | dict(buffer_size=75)),
+    "dqn_grid": (DQN, on("AnySpace", observations="grid") | dict(total_timesteps=48)),
+    "dqn_whole_episodes": (DQN, keyed("Nested") | dict(episodic_update_len=None)),
+    "dqn_reward_scale": (DQN, PLAIN | dict(reward_scale=0.25)),
+    "dqn_no_centre_rewards": (DQN, PLAIN | dict(centre_rewards=False)),
+    "dqn_keep_outputs_no_guard": (DQN, PLAIN | dict(keep_outputs=True, guard_inputs=False)),
+    "dqn_network_off": (DQN, on("Counter", offset=1.0) | NETWORK_OFF),
+}
+SHORT = {
+    PPO: (PPO, on("Counter", actions="start")),
+    MASKED: (MASKED, MASK),
+    WHOLESEQ: (WHOLESEQ, BOX),
+    DQN: (DQN, PLAIN),
+    "box_prev_reward": (PPO, on("Paid", actions="bounded_box") | dict(prev_reward=True)),
+    "discrete_obs": (PPO, on("AnySpace", observations="start")),
+    "dict_obs": (PPO, keyed("Nested")),
+    "dqn_prev_reward": (DQN, on("Paid") | dict(prev_reward=True)),
+    "interrupted": (PPO, dict(env_id="CartPoleNoVel-v1")),
 }
 
 
-def parameters(function):
-    described = inspect.signature(function).parameters.values()
-    return [f"{p.name}:{p.kind.name}" + ("" if p.default is p.empty else "=") for p in described]
+class Recorder(gym.Wrapper):
+    """Notes what an agent is given and what it does."""
+
+    def reset(self, **kwargs):
+        obs, info = self.env.reset(**kwargs)
+        self.steps, self.given = [], copy.deepcopy({"obs": obs, "reward": None, **info})
+        return obs, info
+
+    def step(self, action):
+        self.steps.append({"given": self.given, "action": copy.copy(action)})
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self.given, self.ended = copy.deepcopy({"obs": obs, "reward": reward, **info}), terminated or truncated
+        return obs, reward, terminated, truncated, info
 
 
-def interface(script):
-    """{name: its parameters, or None if it is not called} for all that the script defines."""
-    names = {}
-    for name, value in vars(script).items():
-        if name.startswith("_") or value is dataclasses.KW_ONLY:
-            continue
-        if name.isupper() or get_origin(value) is Annotated:
-            names[name] = None
-        elif getattr(value, "__module__", None) == script.__name__:
-            names[name] = None if name in ("RunError", "Args") else parameters(value)
-            for key, member in vars(value).items() if inspect.isclass(value) else []:
-                if not key.startswith("_") or key == "__call__":
-                    names[f"{name}.{key}"] = parameters(member) if inspect.isfunction(member) else None
-    return names
+def play_full(script, agent, args, seed, memory):
+    policy, env = script.Policy(agent), Recorder(script.make_agent_env(args))
+    env.reset(seed=seed)
+    while not (env.steps and env.ended):
+        policy.state = policy.state * memory
+        env.step(policy(**env.given))
+    return env.steps
 
 
-def live_objects(script):
-    """{class name: instance} of the script's public classes, from a run with Box actions if it takes them."""
-    found = {}
-
-    def note(x):
-        if type(x).__module__ == script.__name__ and not type(x).__name__.startswith("_"):
-            found.setdefault(type(x).__name__, x)
-
-    def learn(run, *others, learn=script.learn):
-        learn(run, *others)
-        for x in [run, *others, run.agent.spaces, run.agent.spaces.action, *run.agent.modules()]:
-            note(x)
-
-    for actions in ["discrete"] if script.ALGORITHM == DQN else ["discrete", "box"]:
-        flags = tiny(script, "AnySpace", {"observations": "nested", "actions": actions}, run_dir=f"live-{actions}")
-        with mock.patch.object(script, "learn", learn):
-            script.train(script.Args(**flags))
-    note(script.load_agent("live-discrete/checkpoint.pt"))
-    return found
+def play_short(script, agent, args, seed, memory):
+    """As the script's own `evaluate` does, with the recorder beneath any flattening."""
+    env = script.make_env(args.env_id, **args.env_kwargs)
+    if isinstance(env, gym.wrappers.FlattenObservation):
+        env.env = recorder = Recorder(env.env)
+    else:
+        env = recorder = Recorder(env)
+    torch.manual_seed(seed)
+    runner = script.Runner(gym.vector.SyncVectorEnv([lambda: env]), agent, args)
+    while not runner.envs.return_queue:
+        features, state = agent.step(runner.inputs, runner.state * memory)
+        masks = runner.inputs[2:]
+        action = (
+            agent.policy(features, *masks).mode if hasattr(agent, "policy") else agent.advantage(features).argmax(-1)
+        )
+        runner.step(action, state)
+    return recorder.steps
 
 
-def attributes(x):
-    """The public attributes that an object's own code has set, such as `Runner.infos`."""
-    inherited = dir(torch.nn.Module()) if isinstance(x, torch.nn.Module) else []
-    return [
-        name for name in dir(x) if not name.startswith("_") and name not in inherited and not hasattr(type(x), name)
-    ]
+def storable(x):
+    if isinstance(x, dict):
+        return {str(key): storable(value) for key, value in x.items()}
+    if isinstance(x, list | tuple):
+        return type(x)(map(storable, x))
+    return torch.tensor(x) if isinstance(x, np.ndarray | np.generic) else x
 
 
-def describe(script):
-    summary = script.train(script.Args(**tiny(script, run_dir="run", eval_episodes=1)))
-    return {
-        "names": interface(script),
-        "attributes": {name: attributes(x) for name, x in live_objects(script).items()},
-        "flags": [field.name for field in dataclasses.fields(script.Args) if not field.kw_only],
-        "keyword_flags": [field.name for field in dataclasses.fields(script.Args) if field.kw_only],
-        "tags": sorted(scalars("run")),
-        "summary": list(summary),
-    }
+def train(script, args, interrupt):
+    """Trains from large weights, so that every input shows in the actions. Returns the live agent."""
+    build, learn, agents = script.Agent.__init__, script.learn, []
 
-
-def play(script, flags):
-    """Three episodes, as what the policy was given and what it did."""
-    policy, env, episodes = script.load_agent("run/checkpoint.pt"), gym.make(flags["env_id"], **flags["env_kwargs"]), []
-    if "frame_stack" in flags:
-        env = gym.wrappers.FrameStackObservation(env, flags["frame_stack"])
-    for seed in range(3):
-        (obs, info), reward, ended = env.reset(seed=seed), None, False
-        policy.reset()
-        episodes.append([])
-        while not ended:
-            given = {"obs": obs, "reward": reward, **{key: mask.copy() for key, mask in info.items()}}
-            episodes[-1].append({"given": given, "action": (action := policy(**given))})
-            obs, reward, ended, _, info = env.step(action)
-    return tree_map(lambda x: torch.tensor(x) if isinstance(x, np.ndarray | np.generic) else x, episodes)
-
-
-def write_case(folder, script, env, env_kwargs, flags):
-    build = script.Agent.__init__
-
-    def build_stirred(agent, *args):  # large weights, so that every input shows in the actions
-        build(agent, *args)
+    def build_stirred(agent, *others):
+        build(agent, *others)
+        agents.append(agent)
         for parameter in agent.parameters():
-            if parameter.ndim == 2 and parameter.shape[1] < 99:
-                parameter.data.normal_(0, 0.6)
-        if hasattr(agent, "critic") and min(agent.spaces.low) == -np.inf and max(agent.spaces.low) == 5:
-            agent.actor.net[-1].weight.data *= 3  # far enough to get inside a single bound
+            if parameter.ndim == 2 and parameter.shape[1] < 17 * args.lstm_size:
+                parameter.data.normal_(0, 0.6 * (6 / args.lstm_size) ** 0.5)
+        if hasattr(args, "buffer_size"):  # DQN does not normalise the LSTM's output, which the encoder's would drown
+            getattr(agent, "actor", agent).advantage[0].weight.data[:, args.lstm_size :] *= 8
 
-    flags = tiny(script, env, env_kwargs, lstm_size=6, run_dir="run", **flags)
-    with mock.patch.object(script.Agent, "__init__", build_stirred):
-        script.train(script.Args(**flags))
-    torch.save(play(script, flags), "run/episodes.pt")
-    shutil.copytree("run", folder, ignore=shutil.ignore_patterns("events.*", "*.json", "*.lock"))
+    def learn_once(*others):
+        yield next(learn(*others))
+        raise KeyboardInterrupt
+
+    patches = mock.patch.object(script.Agent, "__init__", build_stirred)
+    with patches, mock.patch.object(script, "learn", learn_once if interrupt else learn), suppress(KeyboardInterrupt):
+        script.train(args)
+    return agents[0].eval()
+
+
+@torch.no_grad()
+def telling_episodes(play, script, agent, args):
+    """Three episodes, or None unless their actions vary, and depend on the memory and on the normaliser."""
+
+    def episodes(agent, memory=1):
+        return [play(script, agent, args, seed, memory) for seed in range(3)]
+
+    def actions(played):
+        return np.array([step["action"] for episode in played for step in episode], float)
+
+    played, spoilt, unnormalised = episodes(agent), [], copy.deepcopy(agent)
+    if getattr(args, "lstm_layers", 1):
+        spoilt.append(actions(episodes(agent, memory=0)))
+    mean = getattr(unnormalised, "encoder", unnormalised).normaliser.mean.zero_()
+    if mean.numel() and getattr(args, "norm_obs", True):
+        spoilt.append(actions(episodes(unnormalised)))
+    taken = actions(played)
+    for other in [np.roll(taken, 1, 0), *spoilt]:
+        n = min(len(taken), len(other))
+        if (np.abs(taken[:n] - other[:n]).reshape(n, -1).max(1) > 0.02).sum() < 3:
+            return None
+    return played
+
+
+def freeze(folder, script, flags, play):
+    from recurrent_rl.audit.lab import tiny  # the release's
+
+    interrupt = folder.name == "interrupted"
+    flags = flags if interrupt else tiny(script, lstm_size=6, eval_episodes=2) | flags
+    for seed in range(1, 50):
+        with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+            args = script.Args(**flags, seed=seed, run_dir="run")
+            if episodes := telling_episodes(play, script, train(script, args, interrupt), args):
+                torch.save(storable(episodes), "run/episodes.pt")
+                (events,) = Path("run").glob("events.*")
+                events.rename("run/events.out.tfevents.0.fixture")  # it was named after the host
+                shutil.copytree("run", folder, ignore=shutil.ignore_patterns("*.lock"))
+                return
+    sys.exit(f"no seed gives telling actions for {folder.name}")
 
 
 if __name__ == "__main__":
-    sys.path.insert(0, str(Path(sys.argv[1]).resolve()))
-    (folder := FIXTURES / sys.argv[2]).mkdir()
-    scripts, described = {name: importlib.import_module(name) for name in SCRIPTS}, {}
-    for name, script in scripts.items():
-        with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-            described[name] = describe(script)
-    for name, (script_name, *case) in CASES.items():
-        with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-            write_case(folder / name, scripts[script_name], *case)
-    for name, script in scripts.items():  # the audit must go on passing forks of these
-        (folder / f"{name}.py.gz").write_bytes(gzip.compress(Path(script.__file__).read_bytes(), mtime=0))
-    (folder / "interface.json").write_text(json.dumps(described) + "\n")
+    release = Path(sys.argv[1]).resolve()
+    sys.path[:0] = [str(release), str(release / "tests")]
+    for kind, package, cases, play in [("format3", "", FULL, play_full), ("short", "short.", SHORT, play_short)]:
+        for case, (name, flags) in cases.items():
+            script = importlib.import_module(package + name)
+            assert Path(script.__file__).is_relative_to(release)
+            if not (FIXTURES / kind / case).exists():
+                freeze(FIXTURES / kind / case, script, flags, play)
