@@ -1,1 +1,3 @@
-"""Tools that work on forks and on finished runs: audit, compare and export. No training script imports them."""
+"""Tools that work on forks and on finished runs. No training script imports them."""
+
+SCRIPTS = ["ppo_lstm", "ppo_lstm_masked", "ppo_lstm_wholeseq", "dqn_lstm_episodic"]

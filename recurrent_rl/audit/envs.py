@@ -48,8 +48,6 @@ class Counter(gym.Env):
         self.render_mode, self.fault, self.fault_at = more.get("render_mode"), more.get("fault"), more.get("at", 40)
         self.observation_space, self.action_space = Box(-np.inf, np.inf, (3,)), SPACES[actions]
         self.episode, self.steps, self.tick = -1, 0, more.get("tick", 1)
-        if more.get("all_legal"):
-            self.action_masks = lambda: np.ones(self.action_space.n, bool)
 
     def observe(self):
         return np.float32([self.tick * self.t, self.np_random.normal(), self.offset + self.np_random.normal()])

@@ -17,8 +17,6 @@ FEATURES = {
     "action masks": lambda script: "masks" in traits(script),
     "whole sequences": lambda script: "wholeseq" in traits(script),
     "Box actions": lambda script: takes(script, "box"),
-    "unbounded Box actions": lambda script: takes(script, "free"),
-    "MultiDiscrete actions": lambda script: takes(script, "multi"),
 }
 
 each_kind_of_action = pytest.mark.parametrize("actions", ["multi", pytest.param("box", marks=needs("Box actions"))])

@@ -1,17 +1,17 @@
-"""Gives each test that takes `script` the scripts that it is for.
-
-Those are the four full ones and, for the audit's checks, the four short ones too; or else the one in --script.
-"""
+"""Gives each test that takes `script` the scripts that it is for: our four, or else the one in --script."""
 
 import itertools
+import site
+import tempfile
 from pathlib import Path
 
 import pytest
 import torch
 
+from recurrent_rl import SCRIPTS
 from recurrent_rl.audit.marks import unmet
 from recurrent_rl.audit.report import Audit
-from recurrent_rl.audit.scripts import ROOT, SCRIPTS, SHORT_SCRIPTS, load, traits
+from recurrent_rl.audit.scripts import ROOT, load, traits
 from recurrent_rl.audit.settings import tiny
 
 
@@ -28,17 +28,28 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "needs(*things): cannot apply to a script that lacks one of these")
     if path := config.getoption("--script"):
         config.args = [str(Path(__file__).parent)]  # the other tests need more packages
-        config.pluginmanager.register(Audit(path, config.getoption("--set"), config.getoption("--departures")))
+        audit = Audit(path, config.getoption("--set"), config.getoption("--departures"))
+        config.pluginmanager.register(audit, "audit")
+    use_scratch_home(config)
+
+
+def use_scratch_home(config):
+    """A run that names a module leaves a mark in the home folder."""
+    home, monkeypatch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True), pytest.MonkeyPatch()
+    monkeypatch.setenv("PYTHONUSERBASE", site.getuserbase())  # so that a subprocess finds the same packages
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, home.name)
+    config.add_cleanup(home.cleanup)
+    config.add_cleanup(monkeypatch.undo)
 
 
 def pytest_generate_tests(metafunc):
     if "script" not in metafunc.fixturenames:
         return
-    if fork := metafunc.config.getoption("--script"):
-        scripts = {"fork": load(fork)}
+    if audit := metafunc.config.pluginmanager.get_plugin("audit"):
+        scripts = {"fork": audit.script}
     else:
-        names = SCRIPTS + SHORT_SCRIPTS if metafunc.definition.get_closest_marker("audit") else SCRIPTS
-        scripts = {name.replace("/", "_"): load(ROOT / f"{name}.py") for name in names}
+        scripts = {name: load(ROOT / f"{name}.py") for name in SCRIPTS}
     wanted = {trait for mark in metafunc.definition.iter_markers("only") for trait in mark.args}
     chosen = {name: script for name, script in scripts.items() if wanted <= traits(script)}
     metafunc.parametrize("script", list(chosen.values()), ids=list(chosen))

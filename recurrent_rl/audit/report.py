@@ -125,7 +125,7 @@ class Audit:
     def pytest_terminal_summary(self, terminalreporter):
         write, results, kind = terminalreporter.write_line, self.results(), traits(self.script)
         algorithm = "DQN" if "dqn" in kind else "PPO"
-        write(f"\n{self.script.__file__}, checked as a {'short' if 'short' in kind else 'full'} {algorithm} script")
+        write(f"\n{self.script.__file__}, checked as a {algorithm} script")
         if self.script.AUDIT_FLAGS:
             write(f"with the flags {self.script.AUDIT_FLAGS}")
         for section, title in SECTIONS.items():

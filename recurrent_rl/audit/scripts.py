@@ -6,9 +6,9 @@ import sys
 from functools import cache, reduce
 from pathlib import Path
 
+from recurrent_rl import SCRIPTS
+
 ROOT = Path(__file__).parents[2]  # the checkout, or the folder that the scripts are installed in
-SCRIPTS = ["ppo_lstm", "ppo_lstm_masked", "ppo_lstm_wholeseq", "dqn_lstm_episodic"]
-SHORT_SCRIPTS = [f"short/{name}" for name in SCRIPTS]  # in a checkout only
 
 
 @cache
@@ -34,16 +34,9 @@ def flags_of(script):
     return {field.name for field in dataclasses.fields(script.Args)}
 
 
-def refusals(script):
-    """The errors with which the script stops on purpose."""
-    return getattr(script, "RunError", SystemExit)
-
-
 def traits(script):
-    found = {"full" if hasattr(script, "read_spaces") else "short"}
-    if script.__name__ in (SCRIPTS[0], SCRIPTS[3]):
-        found.add("sample")  # for slow tests of shared code
-    if hasattr(script, "find_masks") or "mask" in (find(script, "Inputs._fields") or ()):
+    found = {"sample"} if script.__name__ in ("ppo_lstm", "dqn_lstm_episodic") else set()  # for slow tests
+    if "mask" in script.Inputs._fields:
         found.add("masks")
     if "buffer_size" in flags_of(script) or hasattr(script, "Replay"):
         return found | {"dqn"}

@@ -14,8 +14,6 @@ def scalars(folder):
 
 
 def checkpoint(folder):
-    if (weights := Path(folder) / "agent.pt").exists():  # all that a short script saves
-        return {"agent": torch.load(weights, weights_only=True)}
     return torch.load(Path(folder) / "checkpoint.pt", weights_only=True)
 
 
@@ -39,11 +37,6 @@ def spy(monkeypatch, owner, name):
 def batches_in(calls):
     """The batch of each recorded call of a loss, wherever it stands among the arguments."""
     return [next(x for x in args if hasattr(x, "valid")) for args, _ in calls]
-
-
-def normaliser_of(agent):
-    """That of the observations."""
-    return agent.normaliser if hasattr(agent, "normaliser") else agent.encoder.normaliser
 
 
 def close(found, expected, tolerance=1e-4):
