@@ -1,11 +1,10 @@
-"""Copies the harness of ppo_lstm.py over that of the other three scripts.
-
-python tools/carry_harness.py        # or: make harness
-"""
+"""Copies the harness of ppo_lstm.py over that of the other three scripts: `make harness`."""
 
 from pathlib import Path
 
-SOURCE, *COPIES = ["ppo_lstm.py", "ppo_lstm_masked.py", "ppo_lstm_wholeseq.py", "dqn_lstm_episodic.py"]
+from recurrent_rl import SCRIPTS
+
+SOURCE, *COPIES = [f"{name}.py" for name in SCRIPTS]
 BANNER = b"# ======== The harness: nothing below here is the algorithm."
 
 
