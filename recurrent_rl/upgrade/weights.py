@@ -1,0 +1,113 @@
+"""Puts old weights, statistics and Adam's moments into a new agent, so that they mean what they did."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from recurrent_rl.upgrade.job import Job, Refusal
+from recurrent_rl.upgrade.settings import completed, is_dqn
+
+MOVED = ("return_normaliser.", "change_normaliser.", "reward_sums")  # old statistics that have another form now
+
+
+def convert_weights(old: dict[str, Any], agent: Any, script: Any, job: Job) -> dict[str, Any]:
+    """Fills in the agent, and returns the state dicts of it and of its optimiser."""
+    weights, args = old["agent"], completed(old["args"])
+    optimizer = script.make_optimizer(list(agent.parameters()), agent.args)
+    slots = state_names(optimizer)  # first, since it takes a step
+    load_weights(agent, {name: x for name, x in weights.items() if not name.startswith(MOVED)}, job)
+    read_inputs_as_before(agent, weights)
+    set_reward_units(agent.return_normaliser, weights, args)
+    moments = old_moments(old, agent, slots)
+    if moments is None:
+        job.note("the optimiser starts afresh: the old file holds no state that fits it")
+    if is_dqn(args):
+        keep_value_gain(agent, moments or {}, args["value_gain"])
+    optimizer.state.update(moments or {})
+    return {"agent": dict(agent.state_dict()), "optimizer": optimizer.state_dict()}
+
+
+def load_weights(agent: Any, weights: dict[str, Tensor], job: Job) -> None:
+    new = agent.state_dict()
+    misfits = {
+        "has no place for": [name for name in weights if name not in new],
+        "also needs": [name for name, _ in agent.named_parameters() if name not in weights],
+        "has another shape for": [name for name in weights if name in new and weights[name].shape != new[name].shape],
+    }
+    if found := [f"{how} {', '.join(names)}" for how, names in misfits.items() if names]:
+        hint = "" if job.named_script else ". If it is a fork's, give that fork's new file as --script"
+        raise Refusal(f"it is of another network: the new one {'; it '.join(found)}{hint}")
+    if not all(x.isfinite().all() for name, x in weights.items() if name in dict(agent.named_parameters())):
+        raise Refusal("its weights hold NaN or infinity")
+    agent.load_state_dict(weights, strict=False)
+
+
+def read_inputs_as_before(agent: Any, weights: dict[str, Tensor]) -> None:
+    """Old networks saw observations uncompressed, and pictures divided by 255."""
+    for name, buffer in agent.named_buffers():
+        if name.endswith(".compress"):
+            buffer.fill_(False)
+        if name.endswith(".brightest"):
+            buffer.fill_(255)
+    changes = agent.encoder.change_normaliser
+    if weights.get("change_normaliser.count"):
+        changes.count.copy_(weights["change_normaliser.count"])
+        for name in ("mean", "std"):  # PPO had a first row for the levels, and columns beyond the floats
+            getattr(changes, name).copy_(torch.atleast_2d(weights[f"change_normaliser.{name}"])[-1, : len(changes.std)])
+
+
+def set_reward_units(normaliser: Any, weights: dict[str, Tensor], args: dict[str, Any]) -> None:
+    """Values stay as they are, and the normaliser takes the level and the unit in which they were learned."""
+    if args.get("reward_scale") or not args.get("norm_reward", True):
+        return
+    level = float(weights["return_normaliser.mean"]) if args["centre_rewards"] else 0.0
+    unit = float(weights["return_normaliser.std"])
+    normaliser.mean.fill_(level)
+    if unit <= max(1e-6 * abs(level), 1e-17):  # a mere floor: all rewards were alike, and the first other would explode
+        return
+    unit /= args["huber_delta"] if is_dqn(args) else 1  # DQN multiplied its scaled rewards by that
+    normaliser.std.fill_(unit)
+    normaliser.recent[:] = normaliser.recent.new_tensor([level, unit])
+
+
+def state_names(optimizer: torch.optim.Optimizer) -> set[str]:
+    """What the optimiser keeps for a parameter."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = torch.zeros_like(parameter)
+    optimizer.step()
+    names = {name for state in optimizer.state.values() for name in state}
+    optimizer.state.clear()
+    return names
+
+
+def old_moments(old: dict[str, Any], agent: Any, slots: set[str]) -> dict[Tensor, Any] | None:
+    """The old optimiser's state for each parameter. It numbered the trained ones, in the order of the weights."""
+    parameters = {name: x for name, x in agent.named_parameters() if x.requires_grad}
+    trained = [parameters[name] for name in old["agent"] if name in parameters]
+    groups = old["optimizer"]["param_groups"] if old["optimizer"] else []
+    if [len(group["params"]) for group in groups] != [len(trained)]:  # several groups could be in any order
+        return None
+    moments = {}
+    for index, state in old["optimizer"]["state"].items():
+        if "axes" in state:  # --whiten kept the moments along other axes
+            back = state["axes"].T
+            state = state | {"exp_avg": state["exp_avg"] @ back, "exp_avg_sq": state["exp_avg_sq"] @ back.square()}
+        if slots - state.keys():
+            return None
+        moments[trained[index]] = {name: x for name, x in state.items() if name in slots}
+    return moments
+
+
+def keep_value_gain(agent: Any, moments: dict[Tensor, Any], old_gain: float) -> None:
+    """The factor on DQN's value head was a flag. The head's last layer makes up for the script's own."""
+    first, *_, last = (layer for layer in agent.actor.value.modules() if isinstance(layer, nn.Linear))
+    q = agent.actor(torch.zeros(1, first.in_features), SimpleNamespace(mask=torch.tensor(True)))
+    factor = old_gain / torch.autograd.grad(q[0, 0, 0], last.bias)[0].item()
+    for parameter in [*last.parameters(), *agent.target.actor.value[-1].parameters()]:
+        parameter.detach().mul_(factor)
+        for name, power in [("exp_avg", 1), ("exp_avg_sq", 2)]:  # its gradient changes by the inverse
+            if name in moments.get(parameter, {}):
+                moments[parameter][name] = moments[parameter][name] / factor**power
