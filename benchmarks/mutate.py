@@ -1,6 +1,6 @@
 """Measures the audit: how many small random changes to a script's algorithm and network does it catch?
 
-    python -m benchmarks.mutate short/ppo_lstm        # Linux or macOS
+    python -m benchmarks.mutate ppo_lstm        # Linux or macOS
 
 Cosmic Ray makes the mutants. One that leaves some short runs the same, bit for bit, does not change behaviour.
 One is caught if the audit, with --departures, does not pass it.
@@ -8,7 +8,6 @@ One is caught if the audit, with --departures, does not pass it.
 
 import contextlib
 import gc
-import importlib
 import io
 import multiprocessing
 import os
@@ -25,7 +24,6 @@ from pathlib import Path
 from typing import Any
 
 import parso
-import pytest
 import torch
 import tyro
 from cosmic_ray import plugins
@@ -33,6 +31,8 @@ from cosmic_ray.ast import ast_nodes
 from cosmic_ray.mutating import mutate_code
 
 from benchmarks.store import ROOT, provenance, save
+from recurrent_rl.audit import __main__ as command
+from recurrent_rl.audit import lab
 
 # Slips that a person could make. Cosmic Ray's others, such as << for +, would only pad the rate with type errors.
 OPERATORS = re.compile(
@@ -43,14 +43,11 @@ OPERATORS = re.compile(
 SMOOTH = dict(env="Drift", env_kwargs={"lengths": [30, 2, 5], "rewards": [1.0, -3.0], "actions": "multi"})
 BOX = dict(env="Drift", env_kwargs={"actions": "uneven_box", "ending": "truncated", "lengths": [30, 3]})
 RUNS: dict[str, list[dict[str, Any]]] = {
-    "ppo": [SMOOTH, BOX | dict(clip_vloss=True, target_kl=1e-3, reward_clip=0.1), BOX | dict(exact_noise=False)],
+    "ppo": [SMOOTH, BOX | dict(clip_vloss=True, target_kl=1e-3), BOX | dict(noise_correlation=0.9)],
     "dqn": [SMOOTH, dict(env="Masked", env_kwargs={"ending": "truncated"}, buffer_size=60, reward_scale=2.0)],
-    "short ppo": [SMOOTH, BOX | dict(env_kwargs={"actions": "bounded_box", "ending": "truncated", "lengths": [30, 3]})],
-    "short dqn": [SMOOTH, dict(env_kwargs={"ending": "truncated"}, buffer_size=60)],
-    "short both": [dict(env="Recall", total_timesteps=72, gate_horizon=0, prev_reward=True)],
     "both": [
         dict(env="Picture", total_timesteps=48, lstm_layers=2, gate_horizon=0, aux_coef=0.0),
-        dict(env="Recall", total_timesteps=72, lstm_layers=0, keep_outputs=False),
+        dict(env="Recall", total_timesteps=72, lstm_layers=0, encoder_blocks=1, prev_reward=True),
     ],
 }
 
@@ -71,10 +68,8 @@ def mutants(source: str, count: int, seed: int) -> list[tuple[int, str, str]]:
 
 
 def behaviour(path: Path) -> Any:
-    lab = importlib.import_module("recurrent_rl.audit.lab")
     script, seen = lab.load(path), []
-    size = "short " if "short" in lab.traits(script) else ""
-    for i, flags in enumerate(RUNS[size + ("dqn" if "dqn" in lab.traits(script) else "ppo")] + RUNS[size + "both"]):
+    for i, flags in enumerate(RUNS["dqn" if "dqn" in lab.traits(script) else "ppo"] + RUNS["both"]):
         summary = script.train(
             script.Args(**lab.tiny(script, run_dir=f"{i}", eval_episodes=1, eval_max_steps=9, **flags))
         )
@@ -84,11 +79,13 @@ def behaviour(path: Path) -> Any:
     return repr(seen)
 
 
-def audit(path: Path) -> int:
-    quiet = ["-x", "-q", "--tb=no", "--assert=plain", "-p", "no:cacheprovider", "--basetemp=audit", "--departures"]
-    return int(
-        pytest.main([f"--script={path}", *quiet, "-c", str(ROOT / "pyproject.toml"), str(ROOT / "recurrent_rl")])
-    )
+def audit(path: Path) -> Any:
+    """Its exit status. It stops at the first failure, and the quickest checks come first."""
+    sys.argv[1:] = [str(path), "--departures", "-x", "--assert=plain", "--basetemp=audit"]
+    try:
+        command.main()
+    except SystemExit as stop:
+        return stop.code
 
 
 def in_a_fork(work: Callable[[Path], Any], source: str) -> Any:
@@ -127,7 +124,6 @@ def judge(original: str, mutant: tuple[int, str, str]) -> dict[str, Any]:
 def main(script: tyro.conf.Positional[str], count: int = 100, seed: int = 1, jobs: int = 2) -> None:
     origin, source = provenance(), (ROOT / f"{script}.py").read_text()
     torch.set_num_threads(1)
-    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()):
         behaviour(ROOT / f"{script}.py")  # a first run imports for seconds, which each fork would repeat
     gc.freeze()  # or each fork would sweep all of torch as pytest ends

@@ -1,6 +1,6 @@
 """Proves the probe on our scripts, on planted faults and on other libraries, and fills the tables of docs/probe.md.
 
-    python -m benchmarks.probe ppo_lstm short/ppo_lstm --seeds 1 2 3
+    python -m benchmarks.probe ppo_lstm dqn_lstm_episodic --seeds 1 2 3
     python -m benchmarks.probe scripts faults peers
     python -m benchmarks.probe                          # only the tables
 
@@ -20,18 +20,13 @@ from tabulate import tabulate
 
 from benchmarks import store
 from benchmarks.probe_faults import FAULTS
+from recurrent_rl import SCRIPTS
 from recurrent_rl.probe._catalogue import PROBES
 from recurrent_rl.probe._judge import FAILED, OK
 from recurrent_rl.probe._runs import run_probes
 
 PAGE = store.ROOT / "docs" / "probe.md"
 _DEFAULT = [name for name, probe in PROBES.items() if not probe.is_rule]
-_RULES = {  # which each script is to keep
-    "ppo_lstm": "bounds",
-    "ppo_lstm_masked": "masks",
-    "ppo_lstm_wholeseq": "bounds",
-    "dqn_lstm_episodic": "masks",
-}
 
 
 class _Case(NamedTuple):
@@ -42,10 +37,9 @@ class _Case(NamedTuple):
 
 def _cases() -> dict[str, _Case]:
     cases = {}
-    for folder in ("", "short/"):
-        for script, rule in _RULES.items():
-            cases[folder + script] = _Case("scripts", [f"{folder}{script}.py"], [*_DEFAULT, rule])
-    cases["short/dqn_lstm_episodic"].probes.remove("masks")  # only the full DQN takes masks
+    for script in SCRIPTS:
+        rule = "masks" if "masked" in script or "dqn" in script else "bounds"
+        cases[script] = _Case("scripts", [f"{script}.py"], [*_DEFAULT, rule])
     for fault in FAULTS:
         launcher = ["benchmarks/probe_faults.py", fault]
         ppo = "ppo_lstm_masked.py" if fault == "masks" else "ppo_lstm.py"
@@ -98,6 +92,12 @@ def _cell(name: str, probe: str) -> str:
     return f"{words} ({sum(shares) / len(shares):.0%})" if shares else words
 
 
+def _summary(name: str) -> tuple[int, str]:
+    cells = {probe: _cell(name, probe) for probe in CASES[name].probes}
+    others = [f"`{probe}` {cell}" for probe, cell in cells.items() if not cell.startswith(OK)]
+    return len(cells) - len(others), ", ".join(others)
+
+
 def _markdown(rows: list[list[Any]], headers: list[str]) -> str:
     return tabulate(rows, headers, tablefmt="github", disable_numparse=True) if rows else "Not recorded."
 
@@ -109,12 +109,8 @@ def _table(group: str) -> str:
             for probe, plant in FAULTS.items()
         ]
         return _markdown(rows, ["Probe", "Fault", "PPO", "DQN"])
-    rows = []
-    for name, case in CASES.items():
-        if case.group == group and (records := store.load("probe", name)):
-            seconds = round(sum(record["cpu_seconds"] for record in records) / len(records))
-            rows.append([name, len(records), *(_cell(name, probe) for probe in PROBES), seconds])
-    return _markdown(rows, ["Trainer", "Seeds", *PROBES, "CPU seconds"])
+    names = [name for name, case in CASES.items() if case.group == group and store.load("probe", name)]
+    return _markdown([[name, *_summary(name)] for name in names], ["Trainer", "Probes ok", "The others"])
 
 
 def filled(page: str) -> str:

@@ -36,11 +36,13 @@ def _remove_core(script: Any) -> None:
 
 
 def _blank_windows(script: Any) -> None:
-    """Training sequences start from a blank state (16 steps long), with no previous action"""
+    """16-step sequences from a blank state, no previous action"""
     forward = script.Agent.forward
     script.Agent.forward = lambda self, inputs, state, *rest: forward(self, inputs, torch.zeros_like(state), *rest)
     sys.argv += ["--no-prev-action"]  # or the agent may learn to pass the cue along in its own actions
-    if not _is_dqn(script):
+    if _is_dqn(script):
+        sys.argv += ["--episodic-update-len", "16"]
+    else:
         sys.argv += ["--bptt-len", "16", "--replay-tolerance", "1e9"]
 
 
@@ -78,7 +80,7 @@ def _always_bootstrap(script: Any) -> None:
 
 
 def _block_credit(script: Any) -> None:
-    """PPO's advantages see one reward; DQN's target network is never updated"""
+    """One-reward advantages; a frozen target network"""
     if _is_dqn(script):
         script.update_target = lambda *_: None
     else:
@@ -87,7 +89,7 @@ def _block_credit(script: Any) -> None:
 
 
 def _clip(script: Any) -> None:
-    """PPO's rewards are clipped at 1; DQN has a Huber loss on unscaled rewards"""
+    """Clipped rewards; a Huber loss"""
     if _is_dqn(script):
         sys.argv += ["--reward-scale", "1", "--huber-delta", "1"]
     else:
@@ -115,7 +117,7 @@ def _delay_mask(script: Any) -> None:
 
 
 def _share_bounds(script: Any) -> None:
-    """All entries of an action are clipped to the widest bounds"""
+    """Actions get the widest entry's bounds"""
 
     def widen(env: Any) -> gym.Env:
         space = env.action_space

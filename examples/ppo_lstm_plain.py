@@ -1,4 +1,4 @@
-"""Textbook recurrent PPO, as the tests' independent witness. To read or fork the learner, open short/ppo_lstm.py.
+"""Textbook recurrent PPO, to read in twenty minutes. To train or to fork, take ppo_lstm.py.
 
     python examples/ppo_lstm_plain.py
 

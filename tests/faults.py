@@ -5,6 +5,7 @@ from forks import (
     DQN,
     FIRST_STATE,
     GRU,
+    INTRINSIC,
     MASKED,
     PPO,
     PRIVILEGED,
@@ -17,17 +18,48 @@ from forks import (
     without_flags,
 )
 
-WIPE = "_restart(self.agent, next_state, ~valid)"
-MEAN = "torch.where(valid, x, 0).flatten(-valid.ndim).sum(-1) / valid.sum().clamp(min=1)"
-MOVE = "        agent.move_normaliser(rollout.inputs.vector[rollout.valid])\n"
-STATE = 'self.arrays.read(["state"], rows[0], env)'
+WIPE = "next_state if valid.all() else next_state * next_state.new_tensor(valid)[:, None, None]"
+MEAN = "torch.where(valid, x, 0).sum() / valid.sum().clamp(min=1)"
+MOVE = "        agent.encoder.update(rollout.inputs, rollout.valid)\n"
+SHUFFLE = "RANDOM.permutation(len(sequences))"
+UNUSABLE = "np.flatnonzero(is_unusable & valid)"
+BONUS = "+ args.rnd_coef * agent.novelty(reached)"
+ANY_MASK = "inputs._replace(mask=inputs.mask | True)"
 
 # Fault: the scripts to plant it in, part of the name of a check that must fail, and the edits. A recipe's title
-# may come before the edits. IN_SHORT has the edits for the short script, where those differ.
-FAULTS = {
-    "padding in a mean": ([PPO, DQN], "padding_changes", MEAN, "x.flatten(-valid.ndim).mean(-1)"),
+# may come before the edits. The smoke run must catch the first group too.
+SMOKE_FAULTS = {
+    "the policy's sign": ([PPO], "becomes_likelier", "policy_loss = -torch.min", "policy_loss = torch.min"),
+    "the advantage's sign": (
+        [WHOLESEQ],
+        "becomes_likelier",
+        "advantage=advantage.float()",
+        "advantage=-advantage.float()",
+    ),
+    "the reward's sign": ([PPO, DQN], "reward_reaches", "return reward, terminated", "return -reward, terminated"),
+    "the target's sign": ([DQN], "targets_match", "batch.reward + discount", "-batch.reward + discount"),
+    "a target from the worst action": ([DQN], "targets_match", "q.argmax(-1,", "q.argmin(-1,"),
+    "acting takes the worst action": ([DQN], "largest_q", "scores, -math.inf).argmax", "scores, math.inf).argmin"),
+    "evaluation takes the worst action": ([DQN], "largest_q", "inputs).argmax(-1)", "inputs).argmin(-1)"),
+    "no optimiser step": ([PPO, DQN], "lowers_the_loss", "    optimizer.step()\n", ""),
+    "an optimiser that climbs": ([MASKED], "lowers_the_loss", "eps=1e-5,", "eps=1e-5, maximize=True,"),
+    "a core that ignores its state": (
+        [PPO, DQN],
+        "agent_remembers",
+        *("self.memory.step(x, state)", "self.memory.step(x, 0 * state)"),
+        "self.memory(x, state)",
+        "self.memory(x.flatten(0, 1)[None], 0 * state.repeat(len(x), 1, 1)).view_as(x)",
+    ),
+}
+FAULTS = SMOKE_FAULTS | {
+    "padding in a mean": ([PPO, DQN], "padding_changes", MEAN, "x.mean()"),
     "padding in a mean's count": ([WHOLESEQ], "padding_changes", "/ valid.sum().clamp(min=1)", "/ valid.numel()"),
-    "idle steps in the advantage's mean": ([PPO], "standardised", "moments(x[valid])", "moments(x.flatten(0, 1))"),
+    "idle steps in the advantage's mean": (
+        [PPO],
+        "standardised_over",
+        "advantage[rollout.valid]",
+        "advantage.flatten()",
+    ),
     "stored state scrambled": (
         [PPO, DQN],
         "step_by_step",
@@ -35,7 +67,7 @@ FAULTS = {
         "state = state.reshape(state.shape[1], state.shape[0], -1)",
     ),
     "sequence starts from zero": ([PPO, WHOLESEQ], "replayed", "batch.state[0]", "0 * batch.state[0]"),
-    "window starts from zero": ([DQN], "step_by_step", STATE, f"[0 * {STATE}[0]]"),
+    "window starts from zero": ([DQN], "step_by_step", "agent(batch.inputs, batch.", "agent(batch.inputs, 0 * batch."),
     "memory leaks across episodes": ([PPO, DQN], "within_its_episode", WIPE, "next_state"),
     "previous action leaks across episodes": ([PPO], "within_its_episode", "reward) * valid[:, None]", "reward)"),
     "memory is never carried": ([PPO], "step_by_step", WIPE, "0 * next_state"),
@@ -48,119 +80,79 @@ FAULTS = {
     "time limit taken as an ending": (
         [PPO, DQN],
         "bootstrapped or targets_match",
-        "return reward, self.terminated",
-        "return reward, ended",
+        "return reward, terminated",
+        "return reward, ~self.valid",
     ),
     "termination bootstrapped": ([PPO], "bootstrapped", "next_value * ~rollout.terminated", "next_value"),
-    "GAE runs past a truncation": ([PPO], "advantages_match", "later) * rollout.valid[t]", "later)"),
-    "reset step stored as a transition": (
-        [PPO],
-        "no_transition",
-        "reward, terminated, valid, episode_start))",
-        "reward, terminated, valid | True, episode_start))",
-    ),
-    "reset step trained from the replay": (
-        [DQN],
-        "no_transition",
-        "(t < stop)",
-        "(t <= stop)",
-    ),
-    "steps trained twice": (
-        [PPO],
-        "once_an_epoch",
-        "torch.randperm(len(first))",
-        "torch.randint(len(first), (len(first),))",
-    ),
-    "the same order each epoch": ([PPO], "once_an_epoch", "torch.randperm(len(first))", "torch.arange(len(first))"),
+    "GAE runs past a truncation": ([PPO], "advantages_match", "gae_lambda * rollout.valid", "gae_lambda + 0 * delta"),
+    "reset step stored as a transition": ([PPO], "no_transition", "valid=runner.valid)", "valid=runner.valid | True)"),
+    "reset step trained from the replay": ([DQN], "no_transition", "(offset < length)", "(offset <= length)"),
+    "steps trained twice": ([PPO], "once_an_epoch", SHUFFLE, "RANDOM.integers(len(sequences), size=len(sequences))"),
+    "the same order each epoch": ([PPO], "once_an_epoch", SHUFFLE, "np.arange(len(sequences))"),
     "the remainder is dropped": (
         [PPO],
         "once_an_epoch",
-        "torch.randperm(len(first)).numpy()",
-        "torch.randperm(len(first)).numpy()[len(first) % args.num_minibatches :]",
+        SHUFFLE,
+        f"{SHUFFLE}[len(sequences) % args.num_minibatches :]",
     ),
-    "short sequences weigh more": ([WHOLESEQ], "weighs_the_same", "loss * (weight * own_share)", "loss"),
+    "short sequences weigh more": ([WHOLESEQ], "weighs_the_same", "(weight * loss)", "loss"),
     "unbounded padding": ([WHOLESEQ], "padding_is_bounded", " or 2 * length[sequence] < length[groups[-1][0]]", ""),
     "entropy never falls": ([PPO], "entropy_falls", "loss = policy_loss -", "loss = 0 * policy_loss -"),
     "an entropy bonus that cannot be turned off": ([PPO], "entropy_is", "args.ent_coef *", "(args.ent_coef or 0.5) *"),
     "value clipping starves the critic": ([PPO], "starved", "clip_vloss: bool = False", "clip_vloss: bool = True"),
-    "only the last minibatch is logged": (
-        [PPO],
-        "logged_losses",
-        "_averages(log) |",
-        "_averages(log[-1:]) |",
-    ),
-    "update uses another step's mask": ([MASKED], "own_mask", "batch.inputs.mask,", "batch.inputs.mask.roll(1, 0),"),
-    "a finite fill": (
+    "only the last minibatch is logged": ([PPO], "logged_losses", "averages(log) |", "averages(log[-1:]) |"),
+    "update uses another step's mask": (
         [MASKED],
         "own_mask",
-        "self.allowed.shape), -math.inf)",
-        "self.allowed.shape), self.net(features).unflatten(-1, self.allowed.shape) - 1e8)",
+        "score(features, batch.inputs,",
+        "score(features, batch.inputs._replace(mask=batch.inputs.mask | batch.inputs.mask.roll(1, 0)),",
     ),
+    "a finite fill": ([MASKED], "own_mask", "logits, -math.inf)", "logits, logits - 1e8)"),
     "evaluation ignores the mask": (
         [MASKED, DQN],
         "no_illegal",
-        "return self.actor.act(features, inputs.mask",
-        "return self.actor.act(features, inputs.mask | True",
+        "act(features, inputs, explore)",
+        f"act(features, {ANY_MASK}, explore)",
     ),
-    "a final state's empty mask is refused": ([MASKED], "no_illegal", "if (empty & valid).any():", "if empty.any():"),
-    "a live step's empty mask is accepted": ([MASKED], "bad_mask", "if (empty & valid).any():", "if False:"),
+    "a final state's empty mask is refused": ([MASKED], "no_illegal", UNUSABLE, "np.flatnonzero(is_unusable)"),
+    "a live step's empty mask is accepted": ([MASKED], "bad_mask", UNUSABLE, "[]"),
     "a mask of the wrong shape is accepted": (
         [MASKED],
         "bad_mask",
-        "else rows[env])",
-        "else rows[env])[: flat.shape[1]]",
+        "row if len(row) == flat.shape[1] else 0",
+        "np.resize(row, flat.shape[1])",
     ),
-    "simplex error": (
-        [PPO],
-        "peaked",
-        "self.logits(features).log_softmax(-1)",
-        "self.logits(features).softmax(-1).log()",
-    ),
+    "simplex error": ([PPO], "peaked", ".log_softmax(-1)", ".softmax(-1).log()"),
     "DQN target ignores the mask": (
         [DQN],
         "illegal_actions",
         "q.argmax(-1,",
-        "agent.actor(features, batch.inputs.mask | True).argmax(-1,",
+        "agent.actor.advantage(features).view_as(q).argmax(-1,",
     ),
-    "illegal actions in the dueling mean": ([DQN], "illegal_actions", "torch.where(mask, advantage, 0)", "advantage"),
-    "exploration ignores the mask": (
-        [DQN],
-        "no_illegal",
-        "inputs.mask, noise, epsilon",
-        "inputs.mask | True, noise, epsilon",
-    ),
-    "loss logged as 0": (
-        [DQN],
-        "logged_loss",
-        "_means(sums) |",
-        '{"losses/td_loss": 0.0} | _means(sums) |',
-    ),
+    "illegal actions in the dueling mean": ([DQN], "illegal_actions", "torch.where(legal, advantage, 0)", "advantage"),
+    "exploration ignores the mask": ([DQN], "no_illegal", "self.allowed & inputs.mask, scores", "self.allowed, scores"),
+    "loss logged as 0": ([DQN], "logged_loss", "averages(log) |", '{"losses/td_loss": 0.0} | averages(log) |'),
     "target from the wrong state": ([DQN], "targets_match", "value, target).roll(-1, 0)", "value, target)"),
-    "burn-in crosses the episode's start": (
-        [DQN],
-        "burn_in",
-        "start - self.args.burn_in, first",
-        "start - self.args.burn_in, 0",
-    ),
-    "first steps are never trained": ([DQN], "burn_in", "(start <= t)", "(begin + self.args.burn_in <= t)"),
-    "overwritten steps are sampled": (
-        [DQN],
-        "longer_than",
-        '["first"][episode, env].clip(min=oldest)',
-        '["first"][episode, env]',
-    ),
+    "a window crosses its episode's end": ([DQN], "their_episode", "valid[ahead % self.rows, env] & ", ""),
+    "first steps are never trained": ([DQN], "their_episode", "1 / longest, 1)", "1 / longest, 0)"),
+    "first steps are seldom trained": ([DQN], "equally_often", "1 / longest, 1)", "1, 1)"),
+    "short episodes make small batches": ([DQN], "as_many_steps", "longest / max(length.mean(), 1)", "1"),
+    "overwritten steps are sampled": ([DQN], "longer_than", "integers(self.oldest,", "integers(0,"),
+    "the previous action comes from the step's own row": ([DQN], "gives_back_what", "[before, env]", "[rows, env]"),
+    "the previous action comes from the last episode": ([DQN], "gives_back_what", " * valid[..., None]", ""),
+    "the oldest step has lost its previous action": ([DQN], "gives_back_what", "num_envs + 1  #", "num_envs  #"),
     "periods that multiply": (
         [DQN],
         "periods",
-        "clock.times_due(args.target_network_frequency)",
-        "clock.step % args.target_network_frequency == clock.step % args.train_frequency == 0",
+        "times_due(args.target_network_frequency * processes, before, step)",
+        "step % args.target_network_frequency == step % args.train_frequency == 0",
     ),
-    "warm-up larger than the buffer": ([DQN], "warm_up", "(args.learning_starts or 0) > args.buffer_size", "False"),
+    "warm-up larger than the buffer": ([DQN], "warm_up", "warm_up <= args.buffer_size * processes", "True"),
     "normaliser not saved": (
         [PPO, DQN],
         "saved_weights",
-        'self.register_buffer("mean", torch.zeros(shape))',
-        'self.register_buffer("mean", torch.zeros(shape), persistent=False)',
+        "self.mean = nn.Buffer(torch.zeros(size))",
+        "self.mean = nn.Buffer(torch.zeros(size), persistent=False)",
     ),
     "neighbouring seeds share envs": (
         [PPO],
@@ -169,12 +161,7 @@ FAULTS = {
         "sum(keys)",
     ),
     "actions outside the space": ([PPO], "inside_their_space", "self.low), self.high)", "self.low), np.inf)"),
-    "no previous action looks like action 0": (
-        [PPO],
-        "no_previous_action",
-        "previous[:, 0] = 1",
-        "previous[:, 0] = 0",
-    ),
+    "no previous action looks like action 0": ([PPO], "no_previous_action", "[np.ones((len(", "[np.zeros((len("),
     "entropy's sign": ([PPO], "entropy_is", "- args.ent_coef", "+ args.ent_coef"),
     "no clipping": ([PPO], "surrogate", "batch.advantage * clipped_ratio", "batch.advantage * ratio"),
     "the critic's gradient stops at its head": (
@@ -185,40 +172,41 @@ FAULTS = {
     ),
     "a wrong action scale": ([PPO], "span", "self.origin + self.unit *", "self.origin + 0.5 * self.unit *"),
     "a frozen normaliser": ([PPO], "are_normalised", MOVE, ""),
-    "the normaliser's move changes the policy": (
-        [PPO, DQN],
-        "only_the_optimiser",
-        "encoder.undo_move(old)",
-        "pass",
-    ),
-    "correlated noise scored as independent": (
+    "noise wider than it is scored": (
         [PPO],
         "as_they_were",
-        "exact_noise: bool = True",
-        "exact_noise: bool = False",
+        "mean + self.log_std.exp()",
+        "mean + 1.2 * self.log_std.exp()",
     ),
-    "Gumbel noise upside down": ([PPO], "drawn_as_often", "(features) + noise).argmax", "(features) - noise).argmax"),
-    "a floor under every deviation": ([PPO, DQN], "observations_unit", "+ 1e-18))", "+ 0.1))"),
-    "clipped rewards": ([PPO], "their_order", "centred = rollout.reward ", "centred = rollout.reward.clamp(-10, 10) "),
-    "a learning rate that never falls": (
+    "Gumbel noise upside down": ([PPO], "drawn_as_often", "logits + logits.new_tensor", "logits - logits.new_tensor"),
+    "a floor under every deviation": ([PPO, DQN], "observations_unit", "min=1e-18", "min=0.1"),
+    "observations are not compressed": ([PPO, DQN], "are_compressed", "x.asinh()", "x"),
+    "a dark image stays dark": ([PPO], "dark_image", "torch.where(brightest > 0, brightest, 255)", "255"),
+    "the target network's image stays dark": (
+        [DQN],
+        "dark_image",
+        "        agent.target.encoder.brightest.copy_(agent.encoder.brightest)\n",
+        "",
+    ),
+    "clipped rewards": ([PPO], "order_of_all", "/ self.std).float()", "/ self.std).float().clamp(-10, 10)"),
+    "uncentred rewards": ([PPO], "their_level", "reward - self.mean * self.share(terminated)", "reward"),
+    "centring that ignores endings": ([PPO], "order_of_all", "self.mean * self.share(terminated)", "self.mean"),
+    "a reward scale that never forgets": (
         [PPO, DQN],
-        "rate_follows",
-        "args.learning_rate) * left)",
-        "args.learning_rate))",
+        "scale_forgets",
+        "self.std.copy_(stds.median())",
+        "self.std.copy_(self.std.maximum(std))",
     ),
-    "the critic's lambda is the policy's": ([PPO], "further_ahead", " / args.value_horizon)", ")"),
-    "each rollout scales its own changes": (
+    "rewards are never scaled": (
         [PPO],
-        "scale_of_the_whole",
-        "if args.steady_aux else None",
-        "if 0 else None",
+        "scaled_rewards",
+        "rollout = rollout._replace(reward=",
+        "rollout._replace(reward=",
     ),
-    "whitening that stretches no axis": ([PPO], "whitening", "(axes * stretch).T", "axes.T"),
-    "uncentred rewards": ([PPO], "their_level", "sums[0] / (", "0 * sums[0] / ("),
-    "noise in the advantages is blown up": ([PPO], "tiny_advantages", "max(floor, 1e-8)", "1e-8"),
-    "a wild reading enters the statistics": ([PPO, DQN], "wild_reading", "where(low < high", "where(low > high"),
+    "a learning rate that never falls": ([PPO, DQN], "rate_follows", "float(rate * left)", "float(rate)"),
+    "the auxiliary loss covers noise": ([PPO], "smooth_entries", "changes.std < 0.7 *", "changes.std < 70 *"),
+    "the auxiliary head looks ahead": ([DQN], "step_that_ends_it", "features[1:]", "features[:-1]"),
     "an untrained entry has an effect": ([PPO, DQN], "never_varied", "std > 1e-17", "std > 0"),
-    "greed before any reward": ([DQN], "stay_random", "random_until = clock.step +", "_ = clock.step +"),
     "the target network starts from zero": (
         [DQN],
         "episodes_memory",
@@ -228,24 +216,17 @@ FAULTS = {
     "a parameter that is never used": (
         [PPO, DQN],
         "every_parameter",
-        "self.state_shape = ",
-        "self.spare = nn.Parameter(torch.ones(2))\n        self.state_shape = ",
+        "        self.aux = ",
+        "        self.memory.spare = nn.Parameter(torch.ones(2))\n        self.aux = ",
     ),
+    "epsilon never falls": ([DQN], "epsilon_follows", "[args.start_e, args.end_e]", "[args.start_e, args.start_e]"),
+    "targets run on through random actions": ([DQN], "before_a_random", "where(batch.explored,", "where(~batch.valid,"),
     "a learned initial state that is detached": (
         [PPO],
         "every_parameter",
         FIRST_STATE,
         "* self.first",
         "* self.first.detach()",
-    ),
-    "epsilon never falls": ([DQN], "epsilon_follows", "[args.start_e, args.end_e]", "[args.start_e, args.start_e]"),
-    "targets run on through random actions": ([DQN], "random_action", "batch.explored & args", "~batch.present & args"),
-    "importance weights dropped": ([DQN], "huber", "batch.weight * nn", "nn"),
-    "windows moved inside their episode": (
-        [DQN],
-        "equally_often",
-        "        start, stop = start.clip(",
-        "        start = start.clip(first, np.maximum(last - length, first))\n        start, stop = start.clip(",
     ),
     "a GRU that ignores its state": ([PPO], "step_by_step", GRU, "x, state.transpose(0, 1).contiguous())[0]", "x)[0]"),
     "attention that stores its steps in reverse": (
@@ -262,93 +243,20 @@ FAULTS = {
         "dim=1))], dim=-1)",
         "dim=1)[::-1])], dim=-1)",
     ),
+    "a negated bonus": ([PPO], "not_punished", INTRINSIC, BONUS, f"- {BONUS[2:]}"),
+    "a bonus paid to the wrong env": ([PPO], "env_that_earned", INTRINSIC, BONUS, f"{BONUS}.roll(1, 1)"),
+    "a bonus paid a step early": ([PPO], "env_that_earned", INTRINSIC, BONUS, f"{BONUS}.roll(-1, 0)"),
     "a privileged critic with the wrong last step": (
         [PPO],
         "advantages_match",
         PRIVILEGED,
         "last_features, runner.inputs)",
-        "last_features, steps[-1][0])",
+        'last_features, steps[-1]["inputs"])',
     ),
 }
-
-SHORT_WIPE = "next_state * self.valid[:, None, None]"
-SHORT_MEAN = "torch.where(valid, x, 0).sum() / valid.sum()"
-SHUFFLE = "torch.randperm(len(sequences))"
-
-# None stands for a fault in something that the short script leaves out.
-IN_SHORT = {
-    "padding in a mean": [SHORT_MEAN, "x.sum() / valid.sum()"],
-    "padding in a mean's count": ["/ valid.sum()", "/ valid.numel()"],
-    "idle steps in the advantage's mean": ["masked_mean(advantage, valid)", "advantage.mean()"],
-    "stored state scrambled": ["return self.rnn(x, (state", "return self.rnn(x, (state.flip(1)"],
-    "window starts from zero": ["x[rows[0] if", "x[0 * rows[0] if"],
-    "memory leaks across episodes": [SHORT_WIPE, "next_state"],
-    "previous action leaks across episodes": ["*paid]) * valid[:, None]", "*paid])"],
-    "memory is never carried": [SHORT_WIPE, "0 * next_state"],
-    "time limit taken as an ending": ["torch.tensor(terminated,", "torch.tensor(terminated | truncated,"],
-    "reset step stored as a transition": ["reward, terminated, valid))", "reward, terminated, valid | True))"],
-    "steps trained twice": [SHUFFLE, "torch.randint(len(sequences), (len(sequences),))"],
-    "the same order each epoch": [SHUFFLE, "torch.arange(len(sequences))"],
-    "the remainder is dropped": [SHUFFLE, f"{SHUFFLE}[len(sequences) % args.num_minibatches :]"],
-    "short sequences weigh more": ["(weight * loss)", "loss"],
-    "value clipping starves the critic": [
-        "0.5 * (agent.critic(features)",
-        "0.5 * (agent.critic(features).clamp(-0.2, 0.2)",
-    ],
-    "only the last minibatch is logged": ["metrics.get(tag, 0) +", "", " * share / args.update_epochs", ""],
-    "update uses another step's mask": ["batch.inputs.mask)", "batch.inputs.mask.roll(1, 0))"],
-    "a finite fill": ["-torch.inf", "self.actor(features) - 1e8"],
-    "evaluation ignores the mask": ["inputs.mask).mode", "inputs.mask | True).mode"],
-    "a final state's empty mask is refused": ["np.flatnonzero(self.valid.cpu())", "range(len(obs))"],
-    "a live step's empty mask is accepted": ["np.any(mask) and ", ""],
-    "a mask of the wrong shape is accepted": ["if np.shape(mask) !=", "if np.shape(mask := mask[:4]) !="],
-    "simplex error": ["logits=self.actor(features)", "logits=self.actor(features).softmax(-1).log() * 1.0"],
-    "DQN target ignores the mask": None,
-    "illegal actions in the dueling mean": None,
-    "exploration ignores the mask": None,
-    "loss logged as 0": ["yield losses |", 'yield {"losses/td_loss": 0.0} | losses |'],
-    "overwritten steps are sampled": ["first[episode, env].clip(min=oldest)", "first[episode, env]"],
-    "periods that multiply": [
-        "runner.global_step // args.train_frequency - step // args.train_frequency",
-        "step % args.train_frequency == 0",
-    ],
-    "warm-up larger than the buffer": ["warm_up > args.buffer_size", "False"],
-    "normaliser not saved": ["nn.Buffer(torch.zeros(shape))", "nn.Buffer(torch.zeros(shape), persistent=False)"],
-    "neighbouring seeds share envs": ["int(torch.randint(2**30, ()))", "args.seed"],
-    "actions outside the space": ["chosen.clip(-1, 1)", "chosen", "scaled.clip(space.low, space.high)", "scaled"],
-    "no previous action looks like action 0": ["[valid, taken,", "[0 * valid, taken,"],
-    "the critic's gradient stops at its head": [
-        "0.5 * (agent.critic(features)",
-        "0.5 * (agent.critic(features.detach())",
-    ],
-    "a wrong action scale": ["(taken.reshape(", "(0.5 * taken.reshape("],
-    "the normaliser's move changes the policy": None,
-    "correlated noise scored as independent": None,
-    "Gumbel noise upside down": [
-        "agent.policy(features).sample()",
-        "(agent.actor(features) + torch.empty(len(features), 4).exponential_().log()).argmax(-1)",
-    ],
-    "a floor under every deviation": ["min=1e-18", "min=0.1"],
-    "a learning rate that never falls": ["args.learning_rate * (1 - ", "args.learning_rate * (1 - 0 * "],
-    "each rollout scales its own changes": [
-        "args, agent.change_normaliser)",
-        "args, Normaliser(*agent.change_normaliser.mean.shape))",
-    ],
-    "whitening that stretches no axis": None,
-    "noise in the advantages is blown up": ["+ 0.03)", "+ 1e-8)"],
-    "greed before any reward": ["random_until = runner.global_step +", "_ = runner.global_step +"],
-    "epsilon never falls": ["[1, args.end_e]", "[1, 1]"],
-    "targets run on through random actions": ["torch.where(batch.explored,", "torch.where(~batch.present,"],
-    "a privileged critic with the wrong last step": [
-        PRIVILEGED,
-        "last_features, runner.inputs)",
-        "last_features, steps[-1][0])",
-    ],
-}
-# These lie in what a deleted flag would switch on, or are seen only through that flag.
-NEED_A_FLAG = ["the normaliser's move changes the policy", "correlated noise scored as independent"]
-NEED_A_FLAG += ["whitening that stretches no axis", "the critic's lambda is the policy's"]
-NEED_A_FLAG += ["each rollout scales its own changes"]
+# The checks that see these set a flag that a fork may delete.
+NEED_A_FLAG = ["the reward's sign", "a negated bonus", "a bonus paid to the wrong env", "a bonus paid a step early"]
+NEED_A_FLAG += ["the auxiliary loss covers noise", "the auxiliary head looks ahead"]
 
 
 def plantings():
@@ -356,14 +264,12 @@ def plantings():
     for fault, (names, *_) in FAULTS.items():
         for name in names:
             yield fault, name, False
-            if fault not in NEED_A_FLAG:
-                yield fault, name, True
-            if IN_SHORT.get(fault, ()) is not None and (fault, name) != ("evaluation ignores the mask", DQN):
-                yield fault, f"short/{name}", False
+        if fault not in NEED_A_FLAG:
+            yield fault, names[0], True
 
 
 def planted(fault, name, is_bare=False):
-    edits = list(IN_SHORT[fault] if name.startswith("short/") and fault in IN_SHORT else FAULTS[fault][2:])
+    edits = list(FAULTS[fault][2:])
     if edits[0] in RECIPES:
         edits[:1] = recipe(name, edits[0])
     source = edited(source_of(name), edits)

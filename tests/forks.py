@@ -9,13 +9,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from helpers import python
-
+from recurrent_rl import SCRIPTS, smoke
 from recurrent_rl.audit.__main__ import main
-from recurrent_rl.audit.scripts import ROOT, SCRIPTS, SHORT_SCRIPTS
+from recurrent_rl.audit.scripts import ROOT
 
 PPO, MASKED, WHOLESEQ, DQN = SCRIPTS
-SHORT_PPO, SHORT_MASKED, SHORT_WHOLESEQ, SHORT_DQN = SHORT_SCRIPTS
 SECTIONS = dict(part.split("\n", 1) for part in (ROOT / "docs" / "forking.md").read_text().split("\n## ")[1:])
 RECIPES = [title.removeprefix("Recipe: ") for title in SECTIONS if title.startswith("Recipe: ")]
 GRU, MIN_GRU, ATTENTION, FIRST_STATE, SEPARATE, INTRINSIC, JOINED, PRIVILEGED = RECIPES
@@ -38,22 +36,22 @@ def write_fork(script, edits, path):
     return path
 
 
-def run_audit(path, *options):
-    return python("-m", "recurrent_rl.audit", path, *options)
-
-
-def audit_of(source, *options):
+def audit_of(source, *options, command=main):
     """The audit's exit status and report. It runs in a server's child, which has imported torch already."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["pytest", "torch._dynamo", "torch.utils.tensorboard", "tyro", "gymnasium"])
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "fork.py").write_text(source)
-        (process := context.Process(target=_audit_in, args=(folder, options))).start()
+        (process := context.Process(target=_audit_in, args=(folder, command, options))).start()
         process.join()
         return process.exitcode, Path(folder, "report").read_text()
 
 
-def _audit_in(folder, options):
+def smoke_of(source, *options):
+    return audit_of(source, *options, command=smoke.main)
+
+
+def _audit_in(folder, command, options):
     gc.freeze()  # or pytest would sweep all of torch as it ends
     multiprocessing.set_start_method(None, force=True)  # as in any other process
     os.chdir(folder)
@@ -61,17 +59,12 @@ def _audit_in(folder, options):
     for stream in (1, 2):
         os.dup2(report, stream)
     sys.argv[1:] = ["fork.py", "--assert=plain", "--basetemp=runs", *options]
-    main()
+    command()
 
 
-def blocks(title, script):
-    """(language, text) of the code blocks in a section that are meant for this size of script."""
-    size, section = "short" if script in SHORT_SCRIPTS else "full", SECTIONS[title]
-    renamed = re.findall(r"In the full script, `(.*?)` becomes `(.*?)`", section) if size == "full" else []
-    for language, text in re.findall(rf"(?s)```(python|diff)(?: {size})?\n(.*?)```", section):
-        for old, new in renamed:
-            text = text.replace(old, new)
-        yield language, text
+def blocks(title):
+    """(language, text) of the code blocks in a section."""
+    return re.findall(r"(?s)```(python|diff)\n(.*?)```", SECTIONS[title])
 
 
 def new_memory(source, text):
@@ -88,7 +81,7 @@ def recipe(script, title):
         (found,) = [whole for whole in source.splitlines(True) if whole.startswith(line[1:-4])]
         return found
 
-    for language, text in blocks(f"Recipe: {title}", script):
+    for language, text in blocks(f"Recipe: {title}"):
         if language == "python":
             edits += new_memory(source, text)
         for hunk in filter(None, re.split(r"(?m)^@@.*\n", text)) if language == "diff" else []:
@@ -99,10 +92,8 @@ def recipe(script, title):
 # Those that choose or tune a departure. Deleting one leaves its default written into the code.
 OPTIONAL_FLAGS = [
     *("lstm_layers", "gate_horizon", "slow_share", "prev_reward", "anneal_lr", "aux_coef", "prev_action", "norm_obs"),
-    *("guard_inputs", "encoder_blocks", "layer_norm", "keep_outputs", "centre_rewards", "norm_memory", "adv_floor"),
-    *("value_horizon", "anneal_noise", "steady_aux", "reward_clip", "whiten", "exact_noise", "norm_adv", "norm_reward"),
-    *("clip_vloss", "target_kl", "noise_correlation", "replay_tolerance", "reward_scale", "start_e", "explore_len"),
-    *("huber_delta", "value_gain", "cut_targets"),
+    *("encoder_blocks", "layer_norm", "norm_memory", "norm_adv", "norm_reward", "clip_vloss", "target_kl"),
+    *("noise_correlation", "replay_tolerance", "reward_scale", "start_e", "explore_len", "huber_delta"),
 ]
 
 
@@ -112,7 +103,6 @@ def without_flags(source, flags=OPTIONAL_FLAGS):
     for node in args.body:
         if isinstance(node, ast.AnnAssign) and node.target.id in flags:
             source = source.replace(lines[node.lineno - 1], "")
-            source = re.sub(rf"replace\(args, {node.target.id}=[^,)]*\)", "args", source)
             source = re.sub(rf"\b(\w+\.)*args\.{node.target.id}\b", f"({ast.unparse(node.value)})", source)
     return source
 
@@ -138,35 +128,36 @@ class Memory(nn.Module):
         return h, torch.stack([h, torch.ones_like(h)], dim=1)
 """
 
+# It reads none of the LSTM's flags.
+BARE_GRU = """
+class Memory(nn.Module):
+    def __init__(self, inputs, args):
+        super().__init__()
+        self.rnn = nn.GRU(inputs, args.lstm_size)
+        self.state_shape = (1, args.lstm_size)
+
+    def forward(self, x, state):
+        return self.rnn(x, state.transpose(0, 1).contiguous())[0]
+
+    def step(self, x, state):
+        output, state = self.rnn(x[None], state.transpose(0, 1).contiguous())
+        return output[0], state.transpose(0, 1)
+"""
+SMALL_CHANGES = [
+    *("return masked_mean(loss,", "return masked_mean(loss + 1e-3 * features.square().mean(-1),"),
+    *("x = self.mix(torch.cat(parts, dim=-1))", "x = nn.functional.gelu(self.mix(torch.cat(parts, dim=-1)))"),
+    *("torch.optim.Adam(", "torch.optim.AdamW("),
+]
+
 # Sound fork: the scripts to make it from, and what gives its source from a script's name and source.
-BOTH = [PPO, SHORT_PPO]
 HONEST = {
-    "unchanged": ([*SCRIPTS, *SHORT_SCRIPTS], lambda name, source: source),
-    **{title: (BOTH, lambda name, source, title=title: edited(source, recipe(name, title))) for title in RECIPES},
-    "no optional flags": ([*BOTH, DQN, SHORT_DQN], lambda name, source: without_flags(source)),
-    "a core in log space": (BOTH, lambda name, source: edited(source, new_memory(source, LOG_SPACE))),
-    "plain Adam": ([PPO], lambda name, source: edited(source, ["(_WhitenedAdam, 0.6)", "(torch.optim.Adam, 0.9)"])),
-    "a bonus that stays on": (
-        [SHORT_PPO],
-        lambda name, source: edited(source, [*recipe(name, INTRINSIC), '{"rnd_coef": 0.0}', "{}"]),
-    ),
-    "an extra loss": (
-        [PPO, DQN],
-        lambda name, source: edited(
-            source, ["return masked_mean(loss,", "return masked_mean(loss + 1e-3 * features.square().mean(-1),"]
-        ),
-    ),
-    "a deeper encoder": (
-        [PPO, DQN],
-        lambda name, source: re.sub(
-            r"self.mix = linear\((.*), size\)",
-            r"self.mix = nn.Sequential(linear(\1, 96), nn.LayerNorm(96), nn.GELU(), linear(96, size))",
-            source,
-        ),
-    ),
+    **{title: ([PPO], lambda name, source, title=title: edited(source, recipe(name, title))) for title in RECIPES},
+    "no optional flags": ([PPO, DQN], lambda name, source: without_flags(source)),
+    "a core in log space": ([PPO], lambda name, source: edited(source, new_memory(source, LOG_SPACE))),
+    "a bare GRU": ([DQN], lambda name, source: edited(source, new_memory(source, BARE_GRU))),
+    "another loss, encoder and optimiser": ([PPO, DQN], lambda name, source: edited(source, SMALL_CHANGES)),
 }
-for title in (GRU, MIN_GRU, FIRST_STATE):
-    HONEST[title] = ([*BOTH, DQN, SHORT_DQN], HONEST[title][1])
+HONEST[FIRST_STATE][0].append(DQN)
 
 
 def honest(name, fork):

@@ -10,8 +10,12 @@ from examples import ppo_lstm_plain as plain
 from recurrent_rl.audit.lab import Lab, close
 
 TEXTBOOK = dict(prev_action=False, aux_coef=0.0, gate_horizon=0, encoder_blocks=0, layer_norm=False, norm_obs=False)
-TEXTBOOK |= dict(value_horizon=1.0, norm_memory=False, adv_floor=0.0)
+TEXTBOOK |= dict(norm_memory=False, clip_vloss=False, norm_adv=True)
 SHARED = dict(gamma=0.9, gae_lambda=0.8, clip_coef=0.1, ent_coef=0.3, vf_coef=0.7)
+
+
+def starts(rollout):
+    return rollout.inputs.vector[..., 0] == 0
 
 
 def second_rollout(ending):
@@ -22,7 +26,7 @@ def second_rollout(ending):
     lab.collect(20)
     for parameter in lab.agent.actor.parameters():
         parameter.data += 0.03 * torch.randn_like(parameter)
-    return lab, lab.rollout, ppo_lstm.make_batch(lab.rollout, lab.args)
+    return lab, lab.rollout, ppo_lstm.add_targets(lab.rollout, lab.args)
 
 
 @pytest.mark.parametrize("ending", ["terminated", "truncated"])
@@ -32,14 +36,13 @@ def test_advantages_loss_and_gradient_equal_the_plain_ones(ending):
     twins = [*net.encoder.mix.parameters(), *net.memory.parameters(), *net.actor.parameters(), *net.critic.parameters()]
     for parameter, twin in zip(agent.parameters(), twins, strict=True):
         parameter.data = twin.data[..., : parameter.shape[-1]].clone()  # without the columns of the previous action
-    same = {
-        name: getattr(ours, name) for name in ("episode_start", "valid", "logprob", "value", "reward", "terminated")
-    }
+    same = {name: getattr(ours, name) for name in ("valid", "logprob", "value", "terminated")}
+    same |= dict(episode_start=starts(ours), reward=ours.reward.float())
     h, c = ours.state.unbind(2)
     rollout = plain.Rollout(obs=ours.inputs.vector, h=h, c=c, action=ours.action[..., 0], **same)
 
     advantage = plain.gae(rollout, ours.next_value[-1], args)
-    close(advantage, ppo_lstm.gae(ours, args.gamma, args.gae_lambda), 1e-6)
+    close(advantage, ppo_lstm.gae(ours, args.gamma, args.gae_lambda).float(), 1e-6)
     loss = plain.ppo_loss(agent, rollout, plain.standardise(advantage, rollout.valid), rollout.value + advantage, args)
     our_loss, means, *_ = lab.loss(*lab.batches())
     assert 0.1 < means["losses/clipfrac"] < 0.9 and not batch.valid.all()
@@ -61,12 +64,12 @@ def test_advantages_loss_and_gradient_equal_those_of_stable_baselines3():
     model = PPO("MlpPolicy", gym.make("CartPole-v1"), n_steps=n, batch_size=n, n_epochs=1, device="cpu", **flags)
     model.set_logger(Logger(None, []))
     for t in valid.nonzero()[:, 0].tolist():  # the observation names the step
-        step = [x[t, :1] for x in (rollout.action, rollout.reward, rollout.episode_start)]
+        step = [x[t, :1] for x in (rollout.action, rollout.reward, starts(rollout))]
         model.rollout_buffer.add(
             np.full((1, 4), t), *(x.numpy() for x in step), batch.value[t, :1], batch.logprob[t, :1]
         )
     model.rollout_buffer.compute_returns_and_advantage(rollout.next_value[t, :1], rollout.terminated[t, :1].numpy())
-    advantage = ppo_lstm.gae(rollout, 0.9, 0.8)
+    advantage = ppo_lstm.gae(rollout, 0.9, 0.8).float()
     close(advantage[valid, 0], torch.tensor(model.rollout_buffer.advantages[:, 0]), 1e-5)
 
     minibatch = ppo_lstm.gather(batch._replace(advantage=advantage), index)

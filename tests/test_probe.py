@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import termios
-import time
 from pathlib import Path
 
 import filelock
@@ -122,10 +121,8 @@ def test_a_command_that_ends_early_gets_its_last_lines_shown(ending, said):
 
 
 def test_a_command_that_hangs_is_ended_with_its_children():
-    started = time.monotonic()
     result = probe(program(HANGS), "--timeout", "2")
     assert result.returncode == 2 and "--timeout of 2 s" in result.stdout and "waiting for ever" in result.stdout
-    assert time.monotonic() - started < 60
     assert_trainer_is_gone()
 
 

@@ -133,11 +133,24 @@ class Drift(Counter):
         return np.float32([*super().observe()[:2], self.position])
 
 
-class Picture(Counter):
-    """Shows frames of random colours, which are wider than they are high."""
+class Surprise(Counter):
+    """Shows faint noise. In one env of any four, the 20th step leads to an observation that is `size` away from it."""
 
-    def __init__(self, frames=(2,)):
+    def __init__(self, size=50.0):
+        super().__init__(lengths=[99], rewards=[0.0])
+        self.size = size
+
+    def observe(self):
+        is_odd = self.t == 20 and self.np_random_seed % 4 == 0
+        return np.float32(self.np_random.normal(self.size * is_odd, 0.1, 3))
+
+
+class Picture(Counter):
+    """Shows frames of random colours up to `brightest`, which are wider than they are high."""
+
+    def __init__(self, frames=(2,), brightest=255):
         super().__init__()
+        self.brightest = brightest
         self.observation_space = Box(0, 255, (*frames, 28, 36, 3), np.uint8)
 
     def step(self, action):
@@ -145,7 +158,7 @@ class Picture(Counter):
         return self.observe(), float(action), self.t == 5, False, {}
 
     def observe(self):
-        return self.np_random.integers(256, size=self.observation_space.shape, dtype=np.uint8)
+        return self.np_random.integers(self.brightest + 1, size=self.observation_space.shape, dtype=np.uint8)
 
 
 class Recall(Counter):
@@ -164,5 +177,5 @@ class Recall(Counter):
         return self.observe(), float(self.t == 4 and action == self.first), self.t == 4, False, {}
 
 
-for env in (Counter, Paid, Bandit, Masked, Drift, Picture, Recall):
+for env in (Counter, Paid, Bandit, Masked, Drift, Surprise, Picture, Recall):
     gym.register(f"audit/{env.__name__}-v0", env, disable_env_checker=True)

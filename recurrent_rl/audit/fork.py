@@ -27,6 +27,11 @@ def open_fork(path):
             f"nothing can be checked: the audit calls a fork's parts by name, and {path} has no "
             f"{' or '.join(missing or ['dataclass Args'])}. To judge any trainer from outside, use recurrent-rl-probe"
         )
+    if getattr(script, "CHECKPOINT_FORMAT", 0) < 4:
+        raise pytest.UsageError(
+            f"nothing was checked: {path} is a fork of version 0.3 or earlier (it has no CHECKPOINT_FORMAT of 4). "
+            "Audit it with version 0.3 of this package, or carry your edit over to a current script"
+        )
     return script
 
 
@@ -53,5 +58,7 @@ def own_flags(script, settings):
             is_text = isinstance(getattr(script.Args, name, None), str) or types[name].startswith("str")
             flags[name] = text if is_text else ast.literal_eval(text[:1].upper() + text[1:])  # false as False
         except (ValueError, SyntaxError):
-            raise pytest.UsageError(f"--set takes FLAG=VALUE, as in rnd_coef=0, and cannot read {setting!r}") from None
+            raise pytest.UsageError(
+                f"--set takes FLAG=VALUE, as in lstm_layers=2, and cannot read {setting!r}"
+            ) from None
     return flags

@@ -10,6 +10,7 @@ audit = pytest.mark.audit(section="broken")  # holds in any algorithm
 textbook = pytest.mark.audit(section="textbook")  # holds in published PPO or DQN; a fork may change it on purpose
 ours = pytest.mark.audit(section="ours")  # holds for one of our departures; a fork may drop it without a word
 
+smoke = pytest.mark.smoke  # exact, quick and true on any seed, and so part of the smoke run
 only = pytest.mark.only  # the `traits` of the scripts that a test is for
 needs = pytest.mark.needs  # each is a --flag, a name in the script, or one of FEATURES
 

@@ -24,6 +24,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     torch.set_num_threads(1)
     config.addinivalue_line("markers", "audit(*functions): its docstring says what a failure means; look at these")
+    config.addinivalue_line("markers", "smoke: is also a check of the smoke run")
     config.addinivalue_line("markers", "only(*traits): applies to the scripts that have these, as `traits` names them")
     config.addinivalue_line("markers", "needs(*things): cannot apply to a script that lacks one of these")
     if path := config.getoption("--script"):

@@ -59,6 +59,7 @@ class Audit:
     def pytest_collection_modifyitems(self, items):
         # A check for the other algorithm has no parameters, which pytest marks as a skip.
         items[:] = [item for item in items if item.get_closest_marker("audit") and not item.get_closest_marker("skip")]
+        items.sort(key=lambda item: not item.get_closest_marker("smoke"))  # for -x: they are quick, and catch much
         self.sections = {name_of(item): section_of(item) for item in items}
         for name in self.changed - self.sections.keys():
             hint = f"Did you mean {nearest(name, self.sections)!r}?"
@@ -129,15 +130,15 @@ class Audit:
         if self.script.AUDIT_FLAGS:
             write(f"with the flags {self.script.AUDIT_FLAGS}")
         for section, title in SECTIONS.items():
-            write(f"\n{title.format(algorithm=algorithm)}")
             checks = [check for check in sorted(results) if self.sections[check] == section]
+            if checks:
+                write(f"\n{title.format(algorithm=algorithm)}")
             for check in sorted(checks, key=lambda check: -RESULTS.index(results[check])):  # the worst last
                 result = results[check]
                 write(self.line(check, result), red=result == "FAILED", yellow=result in ("NOT RUN", "DIFFERS"))
         write("")
         failed = [check for check, result in results.items() if result == "FAILED"]
         if on_purpose := [check for check in failed if self.sections[check] == "textbook"]:
-            write("If an added term is the cause, switch it off for the audit, as in: --set rnd_coef=0")
             write(f"If you changed one on purpose, name it in the fork, as in: AUDIT_CHANGED = {on_purpose[:1]}")
         counts = Counter(results.values())
         rare = {"CHANGED": "changed", "DIFFERS": "unlike our departures", "n/a": "not applicable"}

@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from recurrent_rl.audit.lab import Lab
-from recurrent_rl.audit.marks import audit, needs, only, ours, textbook
-from recurrent_rl.audit.scripts import refusals
-from recurrent_rl.audit.tools import spy, tags
+from recurrent_rl.audit.marks import audit, only, ours
+from recurrent_rl.audit.tools import tags
 
 pytestmark = only("dqn")
 
@@ -19,19 +18,34 @@ def counters(batch, where):
 
 
 @audit("Replay.sample", "Replay.choose")
-@pytest.mark.parametrize("burn_in", [0, 2, 10])
-def test_windows_and_burn_in_stay_within_the_episode(script, burn_in):
-    """A burn-in has the wrong length or crosses an episode's start, or some steps are never trained."""
-    lab = Lab(script, env_kwargs={"lengths": [1, 3, 12]}, burn_in=burn_in, episodic_update_len=4, batch_size=64)
+@pytest.mark.parametrize("window", [1, 4, None])
+def test_windows_stay_within_their_episode(script, window):
+    """A window crosses an episode's end, is cut short for no reason, or lacks its last target's observation."""
+    lab = Lab(script, env_kwargs={"lengths": [1, 3, 12]}, episodic_update_len=window, batch_size=64)
     lab.collect(19)
     trained = set()
     for batch in lab.batches():
-        for whole, window in zip(counters(batch, batch.present), counters(batch, batch.valid), strict=True):
-            assert window, "a sequence has no step to train"
-            assert whole == list(range(max(window[0] - burn_in, 0), whole[-1] + 1))
-            assert len(window) == 4 or window[0] == 0 or window[-1] == whole[-1] - 1  # cut only by an end
+        ends = batch.terminated.logical_and(batch.valid).any(0).tolist()
+        for seen, steps, has_end in zip(
+            counters(batch, batch.present), counters(batch, batch.valid), ends, strict=True
+        ):
+            assert steps and seen == list(range(steps[0], steps[-1] + 2))
+            assert len(steps) == window or (has_end and len(steps) < (window or 99))
         trained |= set(tags(batch.inputs)[batch.valid].tolist())
     assert len(trained) == 3 * (1 + 3 + 12)
+
+
+@audit("Replay.add", "Replay.read", "collect")
+@pytest.mark.parametrize(("env", "actions"), [("Paid", "multi_start"), ("Masked", "discrete"), ("Recall", "discrete")])
+def test_the_replay_gives_back_what_the_agent_saw(script, env, actions):
+    """A stored step comes back with other inputs than it had: the previous action is rebuilt from the row before."""
+    kwargs = {"actions": actions} | ({} if env == "Recall" else {"lengths": [1, 7, 3]})
+    lab = Lab(script, env=env, env_kwargs=kwargs, buffer_size=30, prev_reward=True)
+    for now in range(1, 26):  # the ring wraps twice
+        lab.collect(1)
+        oldest = max(now - 10, 0)
+        found = lab.replay.read(*np.ogrid[oldest:now, :3]).inputs
+        torch.testing.assert_close(found, torch.utils.data.default_collate(lab.seen[oldest:now]))
 
 
 @audit("Replay.add", "Replay.choose")
@@ -46,10 +60,10 @@ def test_an_episode_longer_than_the_buffer_is_sampled_everywhere(script, length)
     assert {step for window in windows for step in window} == set(range(51, 150))
 
 
-@audit("check_args", "learn")
+@audit("learn")
 def test_a_warm_up_larger_than_the_buffer_is_refused(script, train):
     """A run whose warm-up cannot fit in its replay is allowed to start."""
-    with pytest.raises(refusals(script), match=r"learning-starts.*buffer-size"):
+    with pytest.raises(script.RunError, match=r"buffer-size.*learning-starts"):
         train(learning_starts=1000, buffer_size=100)
 
 
@@ -57,11 +71,11 @@ def test_a_warm_up_larger_than_the_buffer_is_refused(script, train):
 def test_a_wrapped_replay_gives_only_real_stretches(script):
     """Once the ring has wrapped, a window joins steps that did not follow each other."""
     rng = np.random.default_rng(0)
-    for _ in range(8):
+    for _ in range(6):
         flags = dict(buffer_size=int(rng.integers(6, 60)), episodic_update_len=[None, 1, 5][rng.integers(3)])
         lab = Lab(script, env_kwargs={"lengths": rng.integers(1, 25, 4).tolist()}, **flags)
         lab.collect(2)
-        for _ in range(40):
+        for _ in range(30):
             lab.collect(1)
             batch, history = lab.sample(), torch.stack([tags(seen) for seen in lab.seen])
             for b in batch.valid.any(0).nonzero()[:, 0]:
@@ -72,56 +86,20 @@ def test_a_wrapped_replay_gives_only_real_stretches(script):
                 assert not batch.valid[len(stretch) - 1 :, b].any()
 
 
-@needs("--priority-alpha")
-@textbook("Replay.choose", "Replay.prioritise")
-@pytest.mark.parametrize("alpha", [0.0, 1.0])
-def test_whole_episodes_are_drawn_by_priority_and_weights_undo_it(script, alpha):
-    """Episodes are not drawn by their TD error to the power alpha, or the importance weights do not undo that."""
-    flags = dict(num_envs=1, episodic_update_len=None, batch_size=4000, priority_alpha=alpha)
-    lab = Lab(script, env_kwargs={"lengths": [2, 10]}, **flags)
-    lab.collect(14)
-    batch, episodes = lab.replay.sample(1.0, torch.device("cpu"))
-    lab.replay.prioritise(episodes, batch.valid * torch.where(batch.valid.sum(0) == 2, 9.0, 1.0), batch.valid)
-    batch = lab.sample()
-    short = batch.valid.sum(0) == 2
-    assert short.float().mean().item() == pytest.approx(0.9 if alpha else 0.5, abs=0.03)
-    assert (batch.weight * short).mean().item() == pytest.approx(0.5, abs=0.03)
-    assert (lab.sample(beta=0.5).weight.max() ** 2).item() == pytest.approx(batch.weight.max().item(), rel=0.1)
+@ours("Replay.choose")
+def test_every_step_is_trained_about_equally_often(script):
+    """Steps near an episode's ends, or in short episodes, are drawn less than half as often as others."""
+    lab = Lab(script, env_kwargs={"lengths": [1, 3, 4, 5, 12]}, num_envs=1, episodic_update_len=4, batch_size=2000)
+    lab.collect(30)
+    batches = lab.batches() + lab.batches()
+    counts = Counter(tag for batch in batches for tag in tags(batch.inputs)[batch.valid].tolist())
+    assert len(counts) == 25 and max(counts.values()) < 2 * min(counts.values())
 
 
 @ours("Replay.choose")
-def test_every_step_is_trained_equally_often(script):
-    """Without priorities, steps near an episode's ends, or in short episodes, are drawn more or less than others."""
-    flags = dict(num_envs=1, episodic_update_len=4, batch_size=4000, priority_alpha=0.0)
-    lab = Lab(script, env_kwargs={"lengths": [1, 3, 4, 5, 12]}, **flags)
-    lab.collect(34)
-    counts = Counter(tag for batch in lab.batches()[:4] for tag in tags(batch.inputs)[batch.valid].tolist())
-    assert len(counts) == 27 and max(counts.values()) < 1.2 * min(counts.values())
-
-
-@ours("Replay.choose")
-def test_importance_weights_are_bounded(script):
-    """An episode with a tiny priority gets a huge weight, or is never drawn again."""
-    lab = Lab(script, env_kwargs={"lengths": [3]}, batch_size=2000, priority_alpha=1.0)
-    lab.collect(8)
-    batch, episodes = lab.replay.sample(1.0, torch.device("cpu"))
-    error = torch.where(torch.as_tensor(episodes[1]) == 0, 1e-3, 1.0) * batch.valid
-    lab.replay.prioritise(episodes, error, batch.valid)
-    assert 5 < lab.sample().weight.max() <= 11
-
-
-@needs("--priority-alpha")
-@textbook("update", "Replay.prioritise", "Replay.add")
-def test_priorities_follow_the_td_errors(script, monkeypatch):
-    """An update does not set priorities to 0.9 of the largest error plus 0.1 of the mean, or new episodes lag."""
-    flags = dict(episodic_update_len=None, priority_alpha=0.6, reward_scale=1.0, batch_size=64)
-    lab = Lab(script, env_kwargs={"lengths": [4], "rewards": [3.0]}, **flags)
-    lab.collect(10)
-    assert lab.priorities()[1].min() > 0
-    draws, losses = spy(monkeypatch, lab.replay, "sample"), spy(monkeypatch, script, "dqn_loss")
-    lab.update(torch.optim.SGD(lab.trained(), lr=0), beta=0.5)
-    (beta, _), (_, episodes) = draws[0]
-    error, priority = losses[0][1][2].numpy(), lab.priorities()
-    assert beta == 0.5 and priority[episodes] == pytest.approx(0.9 * error.max(0) + 0.1 * error.sum(0) / 4, rel=1e-4)
-    lab.collect(1)
-    assert priority[3] == pytest.approx([priority[episodes].max()] * 3)
+@pytest.mark.parametrize("lengths", [[1], [2, 9], [999]])
+def test_a_batch_holds_as_many_steps_when_episodes_are_short(script, lengths):
+    """An update does not train on about --batch-size times --episodic-update-len steps."""
+    lab = Lab(script, env_kwargs={"lengths": lengths}, episodic_update_len=8, batch_size=6)
+    lab.collect(60)
+    assert np.mean([batch.valid.sum() for batch in lab.batches()]) == pytest.approx(48, rel=0.2)

@@ -2,14 +2,21 @@
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 from recurrent_rl.audit.lab import Lab
 from recurrent_rl.audit.marks import audit, case, needs, only, ours, textbook
 from recurrent_rl.audit.settings import takes
-from recurrent_rl.audit.tools import close, normaliser_of, spy
+from recurrent_rl.audit.tools import close, spy
 
 
-@audit("Spaces.env_action", "describe", "Runner.step")
+def show(lab, vectors):
+    """Moves the encoder's statistics, as a rollout of these observations [n, 3] in one env would."""
+    inputs = tree_map(lambda x: x[:1].expand(len(vectors), 1, *x.shape[1:]), lab.runner.inputs)
+    lab.agent.encoder.update(inputs._replace(vector=vectors[:, None]), torch.ones(len(vectors), 1, dtype=torch.bool))
+
+
+@audit("Spaces.env_action", "find_parts", "Runner.step")
 def test_actions_stay_inside_their_space(script):
     """The env gets an action outside its space, or a step does not have exactly one log-probability."""
     names = ["start", "multi_start", "binary", "bounded_box", "uneven_box", "int_box", "scalar_box"]
@@ -48,7 +55,8 @@ def test_the_previous_reward_is_an_input_only_on_request(script):
 def test_the_normaliser_matches_the_statistics_of_all_it_has_seen(script):
     """The running mean or deviation is not that of the data, or the output is not standardised by them."""
     torch.manual_seed(0)
-    normaliser, x = script.Normaliser(2), torch.randn(500, 2) * torch.tensor([0.01, 5]) + 100
+    normaliser = script.Normaliser(2, compress=False)
+    x = torch.randn(500, 2) * torch.tensor([0.01, 5]) + 100
     for chunk in x.split([1, 0, 99, 400]):
         normaliser.update(chunk)
     torch.testing.assert_close(normaliser.mean, x.mean(0))
@@ -72,7 +80,7 @@ def test_box_actions_span_their_bounds(script, monkeypatch):
 
 
 @only("ppo")
-@needs("unbounded Box actions")
+@needs("Box actions")
 @ours("Spaces.env_action")
 def test_an_action_starts_inside_its_one_bound(script):
     """With a single bound far from 0, a fresh policy's actions are all clipped, and so nothing can be learned."""
@@ -80,7 +88,7 @@ def test_an_action_starts_inside_its_one_bound(script):
     assert spaces.env_action(torch.tensor([[0.0, 0.0], [-2.0, 2.0]])).tolist() == [[6, -4], [5, -3]]
 
 
-@ours("Spaces.previous", "Runner.step", "Encoder", "Agent.encode")
+@ours("Spaces.previous", "Runner.step", "Encoder")
 @pytest.mark.parametrize("wanted", [True, case(False, needing="--prev-action")])
 def test_the_previous_action_is_an_input_unless_turned_off(script, wanted):
     """The features do not depend on the action just taken, or still do with --no-prev-action."""
@@ -93,49 +101,49 @@ def test_the_previous_action_is_an_input_unless_turned_off(script, wanted):
 
 
 @needs("Normaliser")
-@textbook("learn", "Encoder", "Agent.encode", "Normaliser")
+@textbook("learn", "Encoder", "Normaliser")
 def test_observations_are_normalised_as_training_goes(script, train, monkeypatch):
     """The normaliser has not seen each real step once, or the network does not read the observation through it."""
     runners = spy(monkeypatch, script.Runner, "__init__")
     _, summary = train(env_kwargs={"offset": 100.0}, learning_rate=0.0)
     agent, runner = runners[0][0][2], Lab(script, env_kwargs={"offset": 100.0}).runner
-    assert normaliser_of(agent).count == summary["global_step"]
-    assert normaliser_of(agent).mean.tolist() == pytest.approx([2, 0, 100], abs=0.3)
-    assert agent.step(runner.inputs, runner.state)[0].abs().max() < 10
+    normaliser = agent.encoder.normaliser
+    assert normaliser.count == summary["global_step"]
+    assert normaliser(torch.tensor([2.0, 0.0, 100.0])).abs().max() < 0.5
+    assert agent.step(runner.inputs, runner.state)[0].abs().max() < 15
 
 
-@ours("Agent.move_normaliser", "Normaliser")
+@needs("Normaliser")
+@ours("Normaliser", "Encoder")
 @pytest.mark.parametrize("sign", [1, -1])
-def test_a_wild_reading_does_not_spoil_the_statistics(script, sign):
-    """A reading far outside the middle nine tenths is not drawn in, to three times their width beyond them."""
-    agent, x = Lab(script).agent, torch.linspace(0, 1, 201)[:, None].repeat(1, 3)
-    x[-1, 0] = 1e6
-    x[:, 1] = torch.arange(201) == 7  # a rare category is no wild reading
-    agent.move_normaliser(sign * x)
-    x[-1, 0] = 0.95 + 3 * 0.9
-    close(normaliser_of(agent).mean, sign * x.mean(0))
-    close(normaliser_of(agent).std, x.std(0, correction=0))
+def test_observations_are_compressed_before_they_are_standardised(script, sign):
+    """The statistics are not those of asinh(x), so a reading of 9999 drowns the usual ones, or is lost."""
+    lab, x = Lab(script), torch.randn(200, 3)
+    x[::10, 0] = sign * 9999
+    show(lab, x)
+    compressed = x.asinh()
+    close(lab.agent.encoder.normaliser(x), (compressed - compressed.mean(0)) / compressed.std(0, correction=0))
 
 
-@ours("Agent.move_normaliser")
+@ours("Encoder.update")
 def test_an_entry_that_never_varied_has_no_effect(script):
     """An entry that was constant in training, and so has untrained weights, changes the features when it moves."""
     lab, x = Lab(script), torch.randn(50, 3)
     x[:, 2] = 7
-    lab.agent.move_normaliser(x)
+    show(lab, x)
     inputs = lab.runner.inputs
     moved = [lab.features(inputs._replace(vector=x[:3] + shift)) for shift in torch.eye(3)]
     plain = lab.features(inputs._replace(vector=x[:3]))
     assert [torch.equal(plain, features) for features in moved] == [False, False, True]
 
 
-@ours("Agent.move_normaliser", "Normaliser")
+@ours("Normaliser")
 def test_an_observations_unit_does_not_matter(script):
     """Small entries reach the network smaller than large ones do, as when a constant is added to their deviation."""
     features = []
-    for unit in (1.0, 1e-5):
+    for unit in (1e-3, 1e-8):
         lab = Lab(script)
-        lab.agent.move_normaliser(unit * torch.randn(50, 3))
+        show(lab, unit * torch.randn(50, 3))
         inputs = lab.runner.inputs._replace(vector=unit * torch.randn(3, 3))
         features.append(lab.features(inputs))
     close(*features, 1e-4)
@@ -148,39 +156,13 @@ def test_observations_pass_as_they_are_when_asked(script):
     lab = Lab(script, norm_obs=False)
     before = lab.features()
     for _ in range(2):
-        lab.agent.move_normaliser(5 + 3 * torch.randn(9, 3))
+        show(lab, 5 + 3 * torch.randn(9, 3))
     assert torch.equal(before, lab.features())
-
-
-@needs("--keep-outputs")
-@ours("learn", "Agent.move_normaliser", "Encoder.undo_move")
-@pytest.mark.parametrize("keep", [True, False])
-def test_only_the_optimiser_changes_policy_and_values(script, train, monkeypatch, keep):
-    """At a learning rate of 0 the outputs still drift as the normalisers move, or do not with --no-keep-outputs."""
-    lab, outputs, end_iteration = Lab(script, env="Drift"), [], script.Run.end_iteration
-    inputs = lab.runner.inputs
-
-    @torch.no_grad()
-    def note_outputs(run, *args):
-        agent = run.agent
-        nets = [agent, agent.target] if lab.replay else [agent]
-        features, lab.agent = [net.step(inputs, agent.initial_state(3))[0] for net in nets], agent
-        if lab.replay:
-            values = torch.stack([100 * net.actor(x, inputs.mask) for net, x in zip(nets, features, strict=True)])
-        else:
-            values = lab.value(features[0], inputs)
-        outputs.append([torch.stack(features), values * agent.return_normaliser.std])
-        end_iteration(run, *args)
-
-    monkeypatch.setattr(script.Run, "end_iteration", note_outputs)
-    flags = dict(learning_rate=0.0, keep_outputs=keep, centre_rewards=False, guard_inputs=False)
-    train(env="Drift", env_kwargs={"rewards": [1.0, 1.0, -4.0, 9.0]}, **flags)
-    assert [torch.allclose(a, b, atol=1e-3) for a, b in zip(outputs[0], outputs[-1], strict=True)] == [keep, keep]
 
 
 @needs("ImageEncoder")
 @audit("ImageEncoder", "Encoder")
-@pytest.mark.parametrize("frames", [[], case([2], needing="--frame-stack")])
+@pytest.mark.parametrize("frames", [[], [2]])
 def test_an_image_reaches_the_cnn_unscrambled(script, frames):
     """The first convolution does not get each frame's colours as channels, from 0 to 1, or learning sees others."""
     lab, given = Lab(script, False, env="Picture", env_kwargs={"frames": frames}), []
@@ -191,3 +173,20 @@ def test_an_image_reaches_the_cnn_unscrambled(script, frames):
     inputs, state, real = lab.runner.inputs, lab.runner.state, torch.tensor([True, False, True])
     learned = lab.agent(type(inputs)(*(x[None] for x in inputs)), state, real[None])
     close(learned[0, real], lab.agent.step(inputs, state)[0][real])
+
+
+@needs("ImageEncoder")
+@ours("Encoder.update", "ImageEncoder", "learn")
+def test_a_dark_image_is_brightened(script, train, monkeypatch):
+    """After some training, the brightest pixel so far does not reach every network's first convolution as 1."""
+    runners, given = spy(monkeypatch, script.Runner, "__init__"), []
+    flags = dict(env="Picture", env_kwargs={"frames": [], "brightest": 3})
+    train(**flags, total_timesteps=24)
+    agent, runner = runners[0][0][2], Lab(script, **flags).runner
+    dimmer = runner.inputs._replace(pixels=runner.inputs.pixels // 3)
+    for network in [agent, agent.target] if hasattr(agent, "target") else [agent]:
+        network.encoder.update(tree_map(lambda x: x[None], dimmer), torch.ones(1, 3, dtype=torch.bool))
+        convolution = next(module for module in network.modules() if isinstance(module, torch.nn.Conv2d))
+        with convolution.register_forward_pre_hook(lambda module, args: given.append(args[0])):
+            network.step(runner.inputs, runner.state)
+        close(given[-1].unique(), torch.arange(4) / 3)

@@ -7,22 +7,21 @@ import torch
 
 from recurrent_rl.audit import envs
 from recurrent_rl.audit.lab import Lab
-from recurrent_rl.audit.marks import audit, case, needs, only
-from recurrent_rl.audit.scripts import refusals, traits
+from recurrent_rl.audit.marks import audit, needs, only
 
 pytestmark = needs("action masks")
 
 
-@audit("Spaces.mask", "find_masks", "Runner.observe", "collect", "evaluate", "Policy")
+@audit("add_masks", "Runner.observe", "collect", "act", "Policy")
 @pytest.mark.parametrize(
     ("how", "kind", "actions", "mode"),
     [
         ("method", "bool", "discrete", "sync"),
         ("method", "list", "multi", "async"),
         ("info", "int8", "start", "sync"),
-        case("info", "list", "binary", "sync", needing="MultiDiscrete actions"),
-        case("dict", "float32", "multi_start", "sync", needing="MultiDiscrete actions"),
-        case("dict", "int8", "discrete", "async", needing="Spaces"),
+        ("info", "list", "binary", "sync"),
+        ("dict", "float32", "multi_start", "sync"),
+        ("dict", "int8", "discrete", "async"),
     ],
 )
 def test_no_illegal_action_is_taken(script, train, how, kind, actions, mode):
@@ -32,15 +31,13 @@ def test_no_illegal_action_is_taken(script, train, how, kind, actions, mode):
     kwargs = dict(how=how, kind=kind, actions=actions)
     folder, summary = train(env="Masked", env_kwargs=kwargs, vector_mode=mode, eval_episodes=6)
     assert summary["eval_return_mean"] == summary["eval_return_no_memory"] == 5
-    if not hasattr(script, "load_agent"):
-        return
     policy, env = script.load_agent(folder / "checkpoint.pt"), envs.Masked(**kwargs, lengths=[99])
     obs, _ = env.reset(seed=0)
     for _ in range(20):
         obs, *_ = env.step(policy(obs) if how == "dict" else policy(obs, action_mask=env.shown()))
 
 
-@audit("collect", "gather", "ppo_loss", "CategoricalActor.score", "Agent.policy")
+@audit("collect", "gather", "ppo_loss", "CategoricalActor")
 @only("ppo")
 def test_the_update_uses_each_steps_own_mask(script):
     """The KL is not 0 before the first step, or a figure depends on the logits of illegal actions."""
@@ -50,20 +47,20 @@ def test_the_update_uses_each_steps_own_mask(script):
         plain = lab.loss(batch)
         assert plain[1]["losses/approx_kl"] < 1e-6 and plain[2].abs().max() < 1e-4
         boost = 1e12 * ~batch.inputs.mask.flatten(2)
-        with lab.policy_head().register_forward_hook(lambda module, args, logits, boost=boost: logits + boost):
+        with lab.agent.actor.net.register_forward_hook(lambda module, args, logits, boost=boost: logits + boost):
             torch.testing.assert_close(lab.loss(batch), plain)
-    with lab.policy_head().register_forward_hook(lambda module, args, logits: 0 * logits):
+    with lab.agent.actor.net.register_forward_hook(lambda module, args, logits: 0 * logits):
         entropy = lab.loss(batch)[1]["losses/entropy"]
     choices = batch.inputs.mask[batch.valid].sum(-1)
     torch.testing.assert_close(entropy, choices.log().sum() / len(choices))
 
 
-@audit("Spaces.mask", "Runner.observe")
+@audit("add_masks", "Runner.observe")
 @pytest.mark.parametrize("how", ["method", "info"])
 @pytest.mark.parametrize(
-    ("broken", "message"), [("empty", "env 0.*empty"), ("long", r"env 0.*\(5,\).*6"), ("additive", "negative")]
+    ("broken", "message"), [("empty", "env 0.*empty"), ("long", r"env 0.*\(5,\)"), ("additive", "negative")]
 )
 def test_a_bad_mask_is_an_error(script, train, how, broken, message):
     """An empty mask on a live step, or a mask of the wrong shape, does not stop the run with a message."""
-    with pytest.raises(refusals(script), match=message if "full" in traits(script) else "env 0"):
+    with pytest.raises(script.RunError, match=message):
         train(env="Masked", env_kwargs={"broken": broken, "actions": "multi", "how": how})

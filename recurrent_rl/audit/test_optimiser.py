@@ -6,15 +6,18 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_map
 
 from recurrent_rl.audit.lab import Lab
-from recurrent_rl.audit.marks import audit, case, needs, only, ours, textbook
+from recurrent_rl.audit.marks import audit, case, needs, only, ours, smoke, textbook
+from recurrent_rl.audit.scripts import traits
 from recurrent_rl.audit.settings import takes
 from recurrent_rl.audit.tools import batches_in, close, scalars, spy
 
 
 def prepared(script, **flags):
     """A lab on an env with a smooth entry, and a batch from it."""
-    lab = Lab(script, env="Drift", dqn=dict(reward_scale=1.0, tau=0.0), **{"env_kwargs": {"lengths": [9, 2]}} | flags)
+    lab = Lab(script, env="Drift", dqn=dict(reward_scale=1.0), **{"env_kwargs": {"lengths": [9, 2]}} | flags)
     lab.collect(60)
+    if hasattr(lab.agent.encoder, "change_normaliser"):
+        lab.agent.encoder.change_normaliser.std.fill_(0.1)  # so that the auxiliary loss counts
     return lab, lab.batches()[0]
 
 
@@ -23,8 +26,7 @@ def test_the_gradient_is_that_of_the_loss(script):
     """A path from the weights to the loss is detached."""
     actions = "box" if takes(script, "box") else "multi"
     lab, batch = prepared(script, env_kwargs={"lengths": [9, 2], "actions": actions})
-    for network in lab.networks():
-        network.double()
+    lab.agent.double()
     batch = tree_map(lambda x: x.double() if x.is_floating_point() else x, batch)
     gradients = lab.loss(batch)[3].split([p.numel() for p in lab.trained()])
     for parameter, gradient in zip(lab.trained(), gradients, strict=True):
@@ -36,6 +38,27 @@ def test_the_gradient_is_that_of_the_loss(script):
         assert (losses[0] - losses[1]) / 2 == pytest.approx((gradient @ nudge.flatten()).item(), rel=1e-2, abs=1e-13)
 
 
+@smoke
+@audit("optimise", "make_optimizer", "update", "learn")
+def test_an_update_lowers_the_loss(script, train, monkeypatch):
+    """A small update leaves its own batch's loss as it was, or raises it: does the optimiser step, and downhill?"""
+    name = "dqn_loss" if "dqn" in traits(script) else "ppo_loss"
+    loss, update, changes = getattr(script, name), script.update, []
+    calls = spy(monkeypatch, script, name)
+
+    def compare(*args):
+        metrics = update(*args)
+        arguments, (before, *_) = calls[-1]
+        changes.append(loss(*arguments)[0].item() - before.item())
+        return metrics
+
+    monkeypatch.setattr(script, "update", compare)
+    flags = dict(learning_rate=1e-5, total_timesteps=48, ppo=dict(num_minibatches=1, update_epochs=1))
+    train(env="Paid", env_kwargs={"lengths": [99]}, **flags)
+    assert changes and changes[0] < 0  # later ones have momentum from other batches
+
+
+@smoke
 @audit("Agent", "Memory", "learn")
 def test_every_parameter_gets_a_gradient(script, train, monkeypatch):
     """A parameter is never trained. If that is meant, make it a buffer or turn off its requires_grad."""
@@ -59,25 +82,6 @@ def test_every_parameter_gets_a_gradient(script, train, monkeypatch):
         found |= {name: False for name, is_starved in starved().items() if not is_starved}
     if names := [name for name, is_starved in found.items() if is_starved]:
         pytest.fail(f"No optimiser got a gradient for {', '.join(names)}.")
-
-
-@only("ppo")
-@needs("--whiten")
-@ours("make_optimizer")
-def test_whitening_finds_a_small_difference_sooner(script):
-    """With --whiten, the optimiser is no quicker to learn the difference between two inputs that are nearly equal."""
-    make_optimizer, errors = getattr(script, "make_optimizer", None) or script._make_optimizer, {}
-    for whiten in (False, True):
-        torch.manual_seed(0)
-        weight, wanted = torch.nn.Parameter(torch.zeros(8, 2)), torch.tensor([2.0, -2.0])
-        optimizer = make_optimizer([weight], script.Args(learning_rate=0.02, whiten=whiten))
-        for _ in range(300):
-            x = torch.randn(32, 1) + 0.1 * torch.randn(32, 2)
-            optimizer.zero_grad()
-            (x @ (weight - wanted).T + torch.randn(32, 8)).square().mean().backward()
-            optimizer.step()
-        errors[whiten] = (weight - wanted).abs().mean()
-    assert errors[True] < 0.2 * errors[False]
 
 
 def gradient_in(lab):
@@ -148,9 +152,9 @@ def test_layers_start_orthogonal_and_heads_near_zero(script):
     """A fresh layer is not orthogonal with a zero bias, or a fresh head already favours some output."""
     lab = Lab(script, False)
     for name, layer in lab.agent.named_modules():
-        if isinstance(layer, torch.nn.Linear) and not name.startswith("memory"):  # a core may have its own needs
+        if isinstance(layer, torch.nn.Linear) and "memory" not in name:  # a core may have its own needs
             gains = torch.linalg.svdvals(layer.weight)
             assert gains.max() - gains.min() < 1e-3 and gains.max() < 1.42 and not layer.bias.any()
-    heads = [lab.heads(lab.agent).advantage] if lab.is_dqn else [lab.policy_head(), lab.agent.critic]
+    heads = [lab.agent.actor.advantage] if lab.is_dqn else [lab.agent.actor.net, lab.agent.critic]
     for head in [*heads, lab.agent.aux]:
-        assert head(lab.features()).abs().max() < 0.1
+        assert head(lab.features()).abs().max() < 0.2

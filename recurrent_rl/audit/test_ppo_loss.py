@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from recurrent_rl.audit.lab import Lab
-from recurrent_rl.audit.marks import audit, case, each_kind_of_action, needs, only, ours, textbook
+from recurrent_rl.audit.marks import audit, case, each_kind_of_action, needs, only, ours, smoke, textbook
 from recurrent_rl.audit.tools import close, scalars, spy
 
 pytestmark = only("ppo")
@@ -16,7 +16,7 @@ pytestmark = only("ppo")
 @textbook("update", "ppo_loss", "Run.end_iteration")
 def test_logged_losses_are_means_over_the_whole_update(script, train, monkeypatch):
     """A logged figure is not the mean over all real steps of the update."""
-    batches, losses = spy(monkeypatch, script, "make_batch"), spy(monkeypatch, script, "ppo_loss")
+    batches, losses = spy(monkeypatch, script, "add_targets"), spy(monkeypatch, script, "ppo_loss")
     flags = dict(env_kwargs={"lengths": [1, 12, 2]}, num_steps=20, total_timesteps=60, num_minibatches=3)
     logs = scalars(train(**flags, learning_rate=0.0, norm_adv=False)[0])
     first = {tag: next(iter(values.values())) for tag, values in logs.items()}
@@ -40,16 +40,15 @@ def test_the_critic_is_not_starved_by_default(script):
     lab.collect()
     batch, value = lab.batches()[0], torch.tensor(0.3, requires_grad=True)
     with lab.agent.critic.register_forward_hook(lambda module, args, old: 0 * old + value):
-        old = {"value": 0 * batch.value} if "value" in batch._fields else {}
-        loss = lab.loss(batch._replace(**old, target=0 * batch.target + 100))[0]
+        loss = lab.loss(batch._replace(value=0 * batch.value, target=0 * batch.target + 100))[0]
     assert torch.autograd.grad(loss, value)[0] < 0
 
 
-@audit("CategoricalActor.score", "Agent.policy")
+@audit("CategoricalActor.score")
 def test_peaked_logits_stay_finite(script):
     """With 1,000 actions and a nearly certain policy, the entropy or the gradient is not finite."""
     lab = Lab(script, env_kwargs={"actions": "thousand"})
-    with lab.policy_head().register_forward_hook(lambda module, args, logits: 300 * logits):
+    with lab.agent.actor.net.register_forward_hook(lambda module, args, logits: 300 * logits):
         lab.collect()
         _, means, _, gradient = lab.loss(lab.batches()[0])
     assert means["losses/entropy"].isfinite() and gradient.isfinite().all()
@@ -63,12 +62,30 @@ def off_policy(script, actions="multi", **flags):
     return lab, batch._replace(logprob=batch.logprob + 0.4 * torch.randn_like(batch.logprob))
 
 
+@smoke
+@audit("ppo_loss", "add_targets", "gae")
+@each_kind_of_action
+def test_a_rewarded_action_becomes_likelier(script, actions):
+    """A larger reward pushes the policy away from the action that earned it: a sign is flipped."""
+    lab = Lab(script, env_kwargs={"lengths": [1], "actions": actions}, num_minibatches=1)
+    rollout, pushes = lab.collect(), []
+    (index,) = script.make_minibatches(rollout.valid, lab.args)
+    for reward in (100, -100):
+        rollout.reward[0, 0] = reward
+        batch = script.gather(lab.make_batch(rollout), index)
+        pushes.append(-lab.loss(batch, vf_coef=0.0)[3])
+    logprob, _ = lab.agent.actor.score(lab.learned_features(batch), batch.inputs, batch.action)
+    lead = logprob[index == 0].sum() - logprob[batch.valid].mean()  # over the other actions of the batch
+    assert (pushes[0] - pushes[1]) @ lab.gradient(lead) > 0
+
+
+@smoke
 @textbook("ppo_loss")
 @each_kind_of_action
 def test_the_policy_term_is_the_clipped_surrogate(script, actions):
     """The gradient that the advantages add is not that of -min(ratio * advantage, clipped ratio * advantage)."""
     lab, batch = off_policy(script, actions, clip_coef=0.3)
-    logprob, _ = lab.score(lab.learned_features(batch), batch.inputs, batch.action)
+    logprob, _ = lab.agent.actor.score(lab.learned_features(batch), batch.inputs, batch.action)
     ratio, advantage = (logprob - batch.logprob)[batch.valid].exp(), batch.advantage[batch.valid]
     is_clipped = torch.where(advantage > 0, ratio > 1.3, ratio < 0.7)
     added = lab.loss(batch)[3] - lab.loss(batch._replace(advantage=0 * batch.advantage))[3]
@@ -80,11 +97,12 @@ def test_the_policy_term_is_the_clipped_surrogate(script, actions):
 def test_entropy_is_a_bonus_of_its_weight(script, actions):
     """--ent-coef does not subtract that multiple of the mean entropy from the loss."""
     lab, batch = off_policy(script, actions)
-    _, entropy = lab.score(lab.learned_features(batch), batch.inputs, batch.action)
+    _, entropy = lab.agent.actor.score(lab.learned_features(batch), batch.inputs, batch.action)
     added = lab.loss(batch, ent_coef=0.7)[3] - lab.loss(batch, ent_coef=0.0)[3]
     close(added, lab.gradient(-0.7 * entropy[batch.valid].mean()))
 
 
+@smoke
 @textbook("ppo_loss")
 @pytest.mark.parametrize("clipped", [False, case(True, needing="--clip-vloss")])
 def test_the_value_term_is_half_the_squared_error(script, clipped):
@@ -106,12 +124,12 @@ def draws(lab, n):
     inputs = type(rollout.inputs)(*(x[0, :1] for x in rollout.inputs))
     with torch.no_grad():
         features, _ = lab.agent.step(inputs, rollout.state[0, :1])
-        greedy_logprob, entropy = lab.score(features, inputs, lab.greedy(features, inputs))
+        greedy_logprob, entropy = lab.agent.actor.score(features, inputs, lab.agent.actor.act(features, inputs))
     action, later = rollout.action.view(2, n, -1)
     return action, rollout.logprob[0], later, entropy.item(), greedy_logprob.item()
 
 
-SAMPLING = ["collect", "Agent.policy", "CategoricalActor", "GaussianActor"]
+SAMPLING = ["collect", "CategoricalActor", "GaussianActor"]
 
 
 @audit(*SAMPLING)
@@ -119,7 +137,7 @@ def test_choices_are_drawn_as_often_as_they_are_scored(script):
     """Actions come from another distribution than the one that scores them, so the policy gradient is biased."""
     lab, n = Lab(script, env_kwargs={"actions": "multi", "lengths": [99]}), 30_000
     for _ in range(5):  # noise of the wrong shape shows only once a policy favours some of three or more choices
-        for parameter in lab.policy_head().parameters():
+        for parameter in lab.agent.actor.net.parameters():
             parameter.data.normal_(0, 0.5)
         action, logprob, later, entropy, greedy_logprob = draws(lab, n)
         which = action @ 4 ** torch.arange(action.shape[1])
@@ -131,7 +149,7 @@ def test_choices_are_drawn_as_often_as_they_are_scored(script):
 
 @needs("Box actions")
 @audit(*SAMPLING)
-@pytest.mark.parametrize("correlation", [0.0, case(0.9, needing="--exact-noise")])
+@pytest.mark.parametrize("correlation", [0.0, case(0.9, needing="--noise-correlation")])
 def test_box_actions_are_scored_as_they_were_sampled(script, correlation):
     """Actions come from another distribution than the one that scores them, so the policy gradient is biased."""
     lab = Lab(script, env_kwargs={"actions": "box"}, noise_correlation=correlation)
@@ -154,33 +172,3 @@ def test_exploration_has_the_correlation_asked_for(script, share, deviation):
     assert np.corrcoef(action[1:].flatten(), action[:-1].flatten())[0, 1] == pytest.approx(share, abs=0.05)
     assert abs(action.mean().item()) < 0.2 * deviation  # five standard errors, at the largest share
     assert action.std().item() == pytest.approx(deviation, rel=0.1)
-
-
-@needs("--exact-noise", "--noise-correlation")
-@ours("GaussianActor.noise")
-def test_inexact_noise_has_the_correlation_asked_for(script):
-    """With --no-exact-noise, which old checkpoints resume with, the noise has another correlation or deviation."""
-    actor = Lab(script, False, env_kwargs={"actions": "free"}, exact_noise=False, noise_correlation=0.6).agent.actor
-    noise = actor.noise(3, 20_000).flatten(1)
-    assert (noise.cov() - torch.tensor([[1, 0.6, 0.36], [0.6, 1, 0.6], [0.36, 0.6, 1]])).abs().max() < 0.04
-
-
-@needs("Box actions")
-@ours("learn")
-@pytest.mark.parametrize(
-    ("anneal", "steps", "end"),
-    [(True, 10**6, 0.1), (True, 250_000, 0.1**0.5), case(False, 10**6, 1, needing="--anneal-noise")],
-)
-def test_a_gaussians_deviation_comes_down_over_the_run(script, train, monkeypatch, anneal, steps, end):
-    """The deviation does not come down as the run ends, or does so with --no-anneal-noise."""
-    flags = dict(learning_rate=0.0, noise_correlation=0.0, num_steps=1, update_epochs=1, anneal_noise=anneal)
-    updates, collect = spy(monkeypatch, script, "update"), script.collect
-
-    def long_rollout(agent, runner, *args, **kwargs):
-        runner.global_step += steps // 20 - runner.envs.num_envs
-        return collect(agent, runner, *args, **kwargs)
-
-    monkeypatch.setattr(script, "collect", long_rollout)
-    train(env_kwargs={"actions": "box", "lengths": [99]}, total_timesteps=steps, **flags)
-    entropy = torch.tensor([metrics["losses/entropy"] for _, metrics in updates]) / 2  # of each of the two numbers
-    close(entropy.exp() / math.sqrt(2 * math.pi * math.e), end ** (torch.arange(20) / 20))

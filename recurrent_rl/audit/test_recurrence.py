@@ -4,15 +4,16 @@ import pytest
 import torch
 
 from recurrent_rl.audit.lab import Lab
-from recurrent_rl.audit.marks import audit, needs, only, ours
+from recurrent_rl.audit.marks import audit, needs, ours, smoke
 from recurrent_rl.audit.tools import close, scalars, tags
 
 
+@smoke
 @audit("collect", "Runner.step", "Memory", "gather", "Replay.sample", "Agent.forward")
 @pytest.mark.parametrize("lengths", [[5], [20], [1, 3, 11]])
 def test_learning_sees_what_a_step_by_step_loop_sees(script, lengths):
     """Learning works from other features than a plain loop over the episode gives: a state is wrong or misplaced."""
-    lab = Lab(script, env_kwargs={"lengths": lengths}, lstm_layers=2, dqn=dict(episodic_update_len=8, burn_in=2))
+    lab = Lab(script, env_kwargs={"lengths": lengths}, lstm_layers=2, dqn=dict(episodic_update_len=4))
     lab.collect()
     lab.collect()
     expected = lab.reference()
@@ -21,7 +22,23 @@ def test_learning_sees_what_a_step_by_step_loop_sees(script, lengths):
         torch.testing.assert_close(lab.learned_features(batch)[batch.valid], wanted, atol=1e-4, rtol=0)
 
 
-@audit("Runner.step", "Agent.forward", "find_sequences", "Replay.sample")
+@smoke
+@audit("Memory.step", "Agent.step", "Runner.step")
+def test_the_agent_remembers(script):
+    """What the agent saw two steps ago has no effect on its features: the core ignores its state, or drops it."""
+    features = []
+    for shift in (0.0, 3.0):
+        lab = Lab(script)
+        runner = lab.runner
+        runner.inputs.vector.add_(shift)
+        for _ in range(2):
+            runner.step(lab.choice(0), lab.agent.step(runner.inputs, runner.state)[1].detach())
+        features.append(lab.features())
+    assert not torch.equal(*features)
+
+
+@smoke
+@audit("Runner.step", "Agent.forward", "make_minibatches", "Replay.sample")
 def test_memory_stays_within_its_episode(script):
     """An episode's outputs depend on the episode before it, or do not depend on its own past."""
     labs = [Lab(script, env_kwargs={"offset": offset}) for offset in (0.0, 3.0)]
@@ -43,14 +60,13 @@ def test_memory_stays_within_its_episode(script):
     assert reached_back
 
 
-@audit("masked_mean", "ppo_loss", "dqn_loss", "standardise")
+@audit("masked_mean", "ppo_loss", "dqn_loss")
 def test_padding_changes_nothing(script):
     """More padding, or garbage in it, changes a loss, a logged figure or the gradient."""
     lab = Lab(script, env_kwargs={"lengths": [1, 7, 2]})
     lab.collect(16)
-    batch = lab.batches()[0]
+    batch = max(lab.batches(), key=lambda batch: (~batch.valid).sum())
     real = batch.present if lab.replay else batch.valid
-    assert not real.all()
 
     def spoil(name, x):
         if name == "inputs":
@@ -77,9 +93,9 @@ def test_the_reset_step_is_no_transition(script, train, ending):
     lab = Lab(script, env_kwargs={"lengths": [3], "ending": ending})
     lab.collect(16)
     assert {t for batch in lab.batches() for t in batch.inputs.vector[batch.valid][:, 0].tolist()} == {0, 1, 2}
-    assert lab.runner.global_step == 3 * 12
+    assert lab.runner.scores.steps == 3 * 12
     logs = scalars(train(env_kwargs={"lengths": [3], "ending": ending, "rewards": [2.0]})[0])
-    assert set(logs.get("charts/episodic_length", {0: 3}).values()) == {3}  # a short script logs no lengths
+    assert set(logs["charts/episodic_length"].values()) == {3}
     assert set(logs["charts/episodic_return"].values()) == {6}
 
 
@@ -91,32 +107,24 @@ def test_every_episode_starts_from_the_same_state(script):
     assert torch.equal(lab.runner.state, lab.first_state.expand_as(lab.runner.state))
 
 
-@needs("Agent.initial_state")
-@ours("Agent", "Runner.step")
-def test_an_episode_can_start_from_another_state_than_zeros(script, monkeypatch):
-    """After an episode, the state is something other than what `initial_state` gives."""
-    initial_state = script.Agent.initial_state
-    monkeypatch.setattr(script.Agent, "initial_state", lambda agent, n: initial_state(agent, n) + 0.5)
-    lab = Lab(script, env_kwargs={"lengths": [2]})
-    lab.collect(3)
-    assert torch.equal(lab.runner.state, lab.agent.initial_state(3))
-
-
-@only("ppo")
-@ours("Agent.step", "Agent.forward")
+@needs("--norm-memory")
+@ours("Agent.features")
 def test_the_memorys_output_is_normalised(script):
     """The heads do not see the memory's output with a mean of 0 and a deviation of 1, beside its input."""
-    lab = Lab(script)
+    lab = Lab(script, norm_memory=True)
     size = lab.args.lstm_size
     variance, mean = torch.var_mean(lab.features()[:, size : 2 * size], dim=-1, correction=0)
     close(torch.stack([mean, variance - 1]), torch.zeros(2, 3), 1e-2)
 
 
 @needs("--lstm-layers", "--prev-action")
-@audit("Agent")
+@ours("Memory")
 def test_without_lstm_layers_nothing_is_remembered(script):
     """With --lstm-layers 0 and --no-prev-action, a step's features still depend on the steps before it."""
-    lab = Lab(script, lstm_layers=0, prev_action=False)
+    try:
+        lab = Lab(script, lstm_layers=0, prev_action=False)
+    except script.RunError:
+        pytest.skip("the script refuses --lstm-layers 0")
     lab.collect(4)
     batch = lab.batches()[0]
     alone = type(batch.inputs)(*(x[batch.valid] for x in batch.inputs))

@@ -2,11 +2,11 @@
 
 from recurrent_rl.audit import envs
 from recurrent_rl.audit.lab import Lab
-from recurrent_rl.audit.marks import audit, needs, only
+from recurrent_rl.audit.marks import audit, only, smoke
 from recurrent_rl.audit.tools import checkpoint, close, same_weights, scalars, spy
 
 
-@audit("seed_everything", "Run.training", "train")
+@audit("seed_everything", "Run.fit", "train")
 def test_a_seed_fixes_the_run(script, train, monkeypatch):
     """Equal seeds give different runs, or different seeds share an env seed."""
     runs, seeds = [], []
@@ -28,8 +28,8 @@ def test_the_saved_weights_hold_the_whole_agent(script, train, monkeypatch):
     close(lab.features(), trained.step(lab.runner.inputs, lab.runner.state)[0])
 
 
-@needs("load_agent")
-@audit("serialise", "load_weights", "load_agent", "Policy")
+@smoke
+@audit("Run.snapshot", "restore_agent", "load_agent", "Policy")
 def test_a_checkpoint_gives_back_the_same_policy(script, train, monkeypatch):
     """A loaded checkpoint acts differently from the agent that was saved: are the normalisers in it?"""
     steps = spy(monkeypatch, script.Runner, "step")
@@ -41,7 +41,7 @@ def test_a_checkpoint_gives_back_the_same_policy(script, train, monkeypatch):
     again = script.train(script.Args(evaluate=str(folder / "checkpoint.pt")))
     assert all(again[key] == summary[key] for key in summary if key != "args")
     policy, env, replayed = script.load_agent(folder / "checkpoint.pt"), envs.Paid(**kwargs), []
-    for seed in (script.seed_everything(summary["args"]["seed"], 2), None):
+    for seed in (script.seed_everything(summary["args"]["seed"], 2, 0), None):
         (obs, _), reward = env.reset(seed=seed), None
         policy.reset()
         for _ in range(30):
@@ -62,11 +62,9 @@ def test_a_memory_task_is_learned(script, train):
         gate_horizon=10,
         prev_action=False,
         ppo=dict(num_steps=20, update_epochs=4, num_minibatches=2),
-        dqn=dict(
-            buffer_size=8000, learning_starts=500, train_frequency=64, batch_size=32, iteration_steps=1000, tau=0.2
-        )
-        | dict(n_step=1, reward_scale=1.0, explore_len=1, end_e=0.3),
+        dqn=dict(buffer_size=8000, learning_starts=500, train_frequency=64, batch_size=16, iteration_steps=1000),
     )
+    flags["dqn"] |= dict(tau=0.2, n_step=1, reward_scale=1.0, explore_len=1, end_e=0.3)
     _, summary = train(**flags, total_timesteps=10_000)
     if summary["eval_return_mean"] <= 0.9:  # a sound fork may be slower or unlucky, while a broken one stays at chance
         _, summary = train(**flags, total_timesteps=40_000, seed=2)
@@ -75,7 +73,7 @@ def test_a_memory_task_is_learned(script, train):
 
 
 @only("ppo")
-@audit("ppo_loss", "CategoricalActor.score", "Agent.policy")
+@audit("ppo_loss", "CategoricalActor.score")
 def test_entropy_falls_on_a_bandit(script, train):
     """With no entropy bonus, the policy does not settle on a bandit's best arm."""
     flags = dict(env="Bandit", env_kwargs={"lengths": [1]}, num_envs=8, total_timesteps=1200, eval_episodes=8)

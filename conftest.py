@@ -1,1 +1,0 @@
-pytest_plugins = ["recurrent_rl.audit.plugin"]
