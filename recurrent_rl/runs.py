@@ -1,21 +1,19 @@
-"""Reads run folders: their settings, scores and curves. Of what a run names, it imports only the four scripts."""
+"""Reads run folders: their settings, scores and curves. It imports nothing that a run names."""
 
-import importlib
-import itertools
 import json
 import os
+import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-_SCRIPTS = ["ppo_lstm", "ppo_lstm_masked", "ppo_lstm_wholeseq", "dqn_lstm_episodic"]
 _EVENTS = "events.out.tfevents.*"
+_SCORING = ["eval_env_kwargs", "eval_max_steps"]  # they change what a score means; --eval-episodes, only its noise
 # Settings that change where and how a run is carried out or scored, but not what it learns.
 _NOT_LEARNING = {
     *("seed", "exp_name", "run_dir", "resume", "evaluate", "cuda", "torch_threads", "checkpoint_interval"),
@@ -25,19 +23,38 @@ _NOT_LEARNING_PREFIXES = ("eval_", "wandb_")
 
 
 @dataclass
+class Stage:
+    """A stretch of training under one script and one set of settings."""
+
+    code_hash: str
+    settings: dict[str, Any]  # those that affect learning
+    until: int  # the step at which it ended
+
+
+@dataclass
+class Experiment:
+    """All that runs must share to be seeds of one thing."""
+
+    name: str
+    algorithm: str
+    stages: list[Stage]  # more than one if the run was fine-tuned
+    scoring: dict[str, Any]
+
+
+@dataclass
 class RunFolder:
     path: Path
-    exp_name: str
+    experiment: Experiment
     seed: int
-    settings: dict[str, Any]  # those that affect learning
-    summary: dict[str, Any]
+    first_seed: int  # a resume may take a new --seed, but all that it had learned by then came from this one
+    summary: dict[str, Any] = field(repr=False)
 
 
 class Unusable(Exception):
     """Why a folder cannot stand for a finished training run."""
 
 
-def _find_runs(top: Path) -> Iterator[Path]:
+def find_runs(top: Path) -> Iterator[Path]:
     """The folders under `top`, through links, that hold a run or stand where one would: none is passed over unseen."""
     seen, found = set[str](), set[Path]()
     unreadable: list[OSError] = []
@@ -58,91 +75,58 @@ def _find_runs(top: Path) -> Iterator[Path]:
     yield from (Path(error.filename) for error in unreadable)
 
 
-def _read_summary(path: Path) -> dict[str, Any]:
-    try:
-        return {**json.loads((path / "summary.json").read_bytes())}
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError, TypeError) as error:
-        raise Unusable(f"its summary.json cannot be read: {error}") from None
+def _stages(summary: dict[str, Any]) -> list[Stage]:
+    """A resume that changed nothing, as after a pre-emption, goes on with the stage before it."""
+    stages: list[Stage] = []
+    for launch in [*(summary | parent for parent in summary["lineage"]), summary]:
+        settings = {"processes": launch["processes"]}
+        for name, value in launch["args"].items():
+            if name not in _NOT_LEARNING and not name.startswith(_NOT_LEARNING_PREFIXES):
+                settings[name] = value
+        if settings.get("vector_mode") == "async":  # it gives the same run
+            settings["vector_mode"] = "sync"
+        # Seeds pass a given step by different amounts, so an early end counts to two digits.
+        step, total = launch["global_step"], settings["total_timesteps"]
+        until = total if step >= total else step - step % 10 ** max(len(str(step)) - 2, 0)
+        stage = Stage(code_hash=launch["code_hash"], settings=settings, until=until)
+        if stages and replace(stages[-1], until=until) == stage:
+            stages.pop()
+        stages.append(stage)
+    return stages
 
 
-def _read_checkpoint(path: Path) -> dict[str, Any]:
-    try:
-        checkpoint = torch.load(path / "checkpoint.pt", map_location="cpu", weights_only=True)
-        if checkpoint["algorithm"] in _SCRIPTS:
-            # A setting that the run predates gets the value that a --resume would give it.
-            script = importlib.import_module(checkpoint["algorithm"])
-            checkpoint["args"] = script.plain(script.saved_args(checkpoint, evaluating=False)) | checkpoint["args"]
-    except Exception as error:  # a foreign file can fail in many ways
-        raise Unusable(f"its checkpoint.pt cannot be read ({type(error).__name__})") from None
-    return checkpoint
-
-
-def _describe(path: Path, script: str, processes: int, args: dict[str, Any], summary: dict[str, Any]) -> RunFolder:
-    settings = {"script": script, "processes": processes}
-    for name, value in args.items():
-        if name not in _NOT_LEARNING and not name.startswith(_NOT_LEARNING_PREFIXES):
-            settings[name] = value
-    if settings.get("vector_mode") == "async":  # it gives the same run
-        settings["vector_mode"] = "sync"
-    return RunFolder(path, args["exp_name"], args["seed"], settings, summary)
-
-
-def _read_full_run(path: Path, summary: dict[str, Any]) -> RunFolder:
-    checkpoint = _read_checkpoint(path)
-    args, step = checkpoint["args"], checkpoint["global_step"]
-    # A run that was resumed and then stopped still has the summary of its first part.
-    if step < args["total_timesteps"] or summary.get("global_step") != step:
-        raise Unusable(f"it is unfinished, at step {step:,} of {args['total_timesteps']:,}")
-    return _describe(path, checkpoint["algorithm"], checkpoint.get("processes", 1), args, summary)
-
-
-def _read_short_run(path: Path, summary: dict[str, Any]) -> RunFolder:
-    """A short script writes its summary when it has finished, and only `exp_name` tells which script it was."""
-    if not summary:
+def _read_finished(path: Path) -> dict[str, Any]:
+    """The summary. A run that was resumed and then stopped still has that of its first part: its checkpoint tells."""
+    summary = json.loads((path / "summary.json").read_bytes()) if (path / "summary.json").exists() else None
+    latest = summary
+    if (path / "checkpoint.pt").exists():
+        latest = torch.load(path / "checkpoint.pt", map_location="cpu", weights_only=True, mmap=True)
+    if latest is None:
         raise Unusable("it has no checkpoint.pt or summary.json, so it is unfinished or not a run")
-    args = summary["args"]
+    launch, step, args = latest["run_id"], latest["global_step"], latest["args"]
     if args.get("evaluate"):
         raise Unusable("it is an evaluation, not a training run")
-    if "checkpoint_interval" in args:
-        raise Unusable("its checkpoint.pt is missing, which tells the script and the number of processes")
-    return _describe(path, args["exp_name"], 1, args, summary)
+    if step < args["total_timesteps"] or summary is None or summary["run_id"] != launch:
+        raise Unusable(f"it is unfinished, at step {step:,} of {args['total_timesteps']:,}")
+    return summary
 
 
 def read_run(path: Path) -> RunFolder:
     if not os.path.isdir(path):
         raise Unusable("it is not a folder, nor a link to one")
-    read = _read_full_run if os.path.exists(path / "checkpoint.pt") else _read_short_run
     try:
-        return read(path, _read_summary(path))
-    except (KeyError, TypeError, AttributeError) as error:
-        raise Unusable(f"its files are not those of these scripts ({error!r})") from None
-
-
-def _birth(folder: Path) -> float | None:
-    """When training from step 0 began in this folder, or in the one that it is a copy of. None if it never did."""
-    times = []
-    for file in folder.glob(_EVENTS):
-        # Each launch opens its file with a mark at the step after the one that it starts from.
-        opening = itertools.islice(LegacyEventFileLoader(str(file)).Load(), 3)
-        times += [event.wall_time for event in opening if event.HasField("session_log") and event.step <= 1]
-    return min(times, default=None)
-
-
-def _origin(folder: Path, seen: tuple[Path, ...] = ()) -> float | None:
-    """The birth of the run that this one goes back to through its resumes. None if the trail is lost."""
-    folder = folder.resolve()
-    if (birth := _birth(folder)) or folder in seen:
-        return birth
-    try:
-        resume = _read_checkpoint(folder)["args"].get("resume")
+        summary = _read_finished(path)
+        args, first = summary["args"], [*summary["lineage"], summary][0]
+        scoring = {name: args.get(name) for name in _SCORING}
+        experiment = Experiment(args["exp_name"], summary["algorithm"], _stages(summary), scoring)
+        return RunFolder(path, experiment, seed=args["seed"], first_seed=first["args"]["seed"], summary=summary)
     except Unusable:
-        return None
-    # The path is relative to where the run was launched, which is most often above its folder.
-    sources = [base / resume for base in [*folder.parents, Path.cwd()]] if resume else []
-    source = next(filter(os.path.isfile, sources), None)
-    return _origin(source.resolve().parent, (*seen, folder)) if source else None
+        raise
+    except OSError as error:
+        raise Unusable(f"its files cannot be read: {error}") from None
+    except Exception as error:  # a foreign file can fail in many ways
+        upgrade = f"If it is an old run: python -m recurrent_rl.upgrade {shlex.quote(str(path))} NEW_FOLDER"
+        raise Unusable(f"its files are damaged or in another format ({type(error).__name__}). {upgrade}") from None
 
 
 def read_curve(folder: Path, tag: str = "charts/episodic_return") -> np.ndarray:
