@@ -3,6 +3,7 @@
 import copy
 import importlib
 import operator
+import shutil
 from functools import reduce
 from pathlib import Path
 
@@ -10,9 +11,11 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from helpers import python
 
-from recurrent_rl.audit.lab import SCRIPTS, load, tiny
+from recurrent_rl.audit.lab import ROOT, SCRIPTS, load, tiny
 from recurrent_rl.export import export
+from recurrent_rl.loading import find_script
 
 PPO, MASKED, WHOLESEQ, DQN = SCRIPTS
 
@@ -26,7 +29,7 @@ PPO, MASKED, WHOLESEQ, DQN = SCRIPTS
         (WHOLESEQ, "AnySpace", {"observations": "nested", "actions": "box"}, {}),
         (DQN, "Masked", {"actions": "multi", "how": "info"}, {}),
         (DQN, "AnySpace", {"observations": "grid"}, dict(lstm_layers=0, prev_action=False)),
-        (PPO, "AnySpace", {"observations": "float_picture", "actions": "box"}, {}),
+        (MASKED, "AnySpace", {"observations": "float_picture", "actions": "free"}, dict(noise_correlation=0.9)),
     ],
 )
 def test_the_export_acts_as_the_checkpoint_does(name, env, kwargs, flags):
@@ -37,7 +40,8 @@ def test_the_export_acts_as_the_checkpoint_does(name, env, kwargs, flags):
     for key, x in saved["agent"].items():  # so that actions vary
         if key.startswith("actor") and x.ndim == 2 and x.is_floating_point():
             x.normal_(0, 0.2)
-    torch.save(saved, "run/checkpoint.pt")
+    saved["agent"]["encoder.brightest"] /= 2  # so that a graph that divided by 255 would show
+    torch.save(saved | {"fingerprint": script.fingerprint(saved)}, "run/checkpoint.pt")
     export(Path("run/checkpoint.pt"), Path("out/policy.onnx"))
 
     session, policy = onnxruntime.InferenceSession("out/policy.onnx"), script.load_agent("run/checkpoint.pt")
@@ -52,10 +56,11 @@ def test_the_export_acts_as_the_checkpoint_does(name, env, kwargs, flags):
                 ".".join(["observation", *map(str, p.path)]): reduce(operator.getitem, p.path, obs)
                 for p in spaces.parts
             }
-            mask = {"action_mask": info["action_mask"][0]} if spaces.masked else {}
+            mask = {"action_mask": info["action_mask"]} if spaces.masked else {}
             feed = {key: np.array([x]) for key, x in (feed | mask).items()} | {"state": state}
             (action,), state = session.run(None, {x.name: feed[x.name] for x in session.get_inputs()})
             np.testing.assert_allclose(action, policy(obs, reward, **mask), atol=1e-3)
+            np.testing.assert_allclose(state, policy.state, atol=1e-3)
             actions.append(np.ravel(action).tolist())
             obs, reward, ended, _, info = copy.deepcopy(env.step(action))
             start = False
@@ -73,7 +78,7 @@ def fork(base, method, body, **flags):
     return script
 
 
-SQUASHED = ("Spaces", "inputs", "lambda self, obs, *rest: old(self, np.tanh(obs), *rest)")
+SQUASHED = ("Spaces", "inputs", "lambda self, obs, *rest: old(self, [np.tanh(x) for x in obs], *rest)")
 
 
 @pytest.mark.parametrize(
@@ -105,7 +110,7 @@ def test_the_network_alone_works_with_a_forks_own_spaces():
     session, spaces = onnxruntime.InferenceSession("policy.onnx"), policy.agent.spaces
     state, previous = policy.state.numpy() + 1, np.zeros((1, spaces.previous_size))
     for t, obs in enumerate(np.random.default_rng(0).normal(0, 3, (5, 1, *spaces.parts[0].shape))):
-        inputs = spaces.inputs(obs, previous, torch.device("cpu"))
+        inputs = spaces.inputs([obs], previous)
         feed = dict(vector=inputs.vector.numpy(), previous=inputs.previous.numpy(), state=state)
         action, state = session.run(None, feed | {"episode_start": np.array([t == 0])})
         action = spaces.env_action(torch.tensor(action))
@@ -114,10 +119,68 @@ def test_the_network_alone_works_with_a_forks_own_spaces():
         previous = spaces.previous(action, np.zeros(1))
 
 
-def test_a_checkpoint_cannot_make_the_export_import_anything():
+NEGATED = ("Agent", "features", "lambda *x: -old(*x)")  # the same weights, and another policy
+
+
+def test_a_forks_checkpoint_exports_only_with_its_script():
+    saved_script = Path("run", f"script-{fork(*NEGATED).CODE_HASH}.py")
+    source = saved_script.read_text()
+    saved_script.write_text(source + "open('it ran', 'w').close()\n")
+    with pytest.raises(SystemExit, match=f"--script {saved_script}"):
+        export(Path("run"), Path("policy.onnx"))
+    with pytest.raises(SystemExit, match=str(saved_script)):
+        export(Path("run"), Path("policy.onnx"), ROOT / "ppo_lstm.py")
+    with pytest.raises(SystemExit, match=saved_script.name):
+        export(Path(shutil.copy("run/checkpoint.pt", "alone.pt")), Path("policy.onnx"))
+    assert not Path("it ran").exists() and not Path("policy.onnx").exists()
+    export(Path("run"), Path("policy.onnx"), saved_script)
+    assert Path("it ran").exists() and Path("policy.onnx").exists()
+
+
+def test_a_fork_is_refused_even_if_the_fingerprint_misses_its_change():
+    fork("Spaces", "inputs", "lambda self, obs, *rest: old(self, [x.clip(-2, 2) for x in obs], *rest)")
+    importlib.import_module(PPO).load_agent("run/checkpoint.pt")
+    with pytest.raises(SystemExit, match="--script run/script-"):
+        export(Path("run"), Path("policy.onnx"))
+
+
+def test_a_lone_copy_with_a_comment_needs_no_flag(script):
+    Path("mine.py").write_text(Path(script.__file__).read_text() + "# my own copy\n")
+    lone = load(Path("mine.py").resolve())
+    lone.train(lone.Args(**tiny(lone, run_dir="run", total_timesteps=20)))
+    assert lone.CODE_HASH != script.CODE_HASH
+    assert find_script(Path("run/checkpoint.pt"), None) is script
+
+
+def test_the_command_exports_a_lone_copy_by_name():
+    shutil.copy(ROOT / f"{DQN}.py", "mine.py")
+    lone = load(Path("mine.py").resolve())
+    lone.train(lone.Args(**tiny(lone, run_dir="run", total_timesteps=20)))
+    result = python("-m", "recurrent_rl.export", "run/checkpoint.pt", "policy.onnx", "--script", "mine.py")
+    assert "observation: float32 [batch, 3]" in result.stdout, result.stderr
+    assert [x.name for x in onnxruntime.InferenceSession("policy.onnx").get_outputs()] == ["action", "next_state"]
+
+
+def test_a_checkpoint_cannot_make_the_export_import_anything(monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
     Path("named.py").write_text("raise AssertionError('imported')")
-    torch.save({"algorithm": "named"}, "fork.pt")
-    with pytest.raises(SystemExit, match="name its file with --script"):
+    torch.save({"format_version": 4, "algorithm": "named", "code_hash": "abc"}, "fork.pt")
+    with pytest.raises(SystemExit, match=r"--script script-abc\.py"):
         export(Path("fork.pt"), Path("policy.onnx"))
-    with pytest.raises(SystemExit, match="no checkpoint file"):
-        export(Path("missing.pt"), Path("policy.onnx"))
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "out", "fork", "message"),
+    [
+        ("missing.pt", "policy.onnx", None, "no checkpoint or run folder"),
+        ("old", "policy.onnx", None, "recurrent_rl.upgrade old"),
+        ("old", "old/best.pt", None, "named like a checkpoint"),
+        ("old", "policy.onnx", "missing.py", "no Python file"),
+        ("old", "policy.onnx", "empty.py", "no fork"),
+    ],
+)
+def test_bad_input_is_named(checkpoint, out, fork, message):
+    shutil.copytree(ROOT / "tests" / "fixtures" / "format3" / PPO, "old")
+    Path("empty.py").touch()
+    with pytest.raises(SystemExit, match=message):
+        export(Path(checkpoint), Path(out), fork and Path(fork))
