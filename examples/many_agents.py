@@ -5,7 +5,8 @@
         --env-kwargs '{"module": "mpe2", "env_id": "mpe/simple_spread-v4"}'
 
 `--num-envs` counts slots, so it is a multiple of the number of agents. A slot whose agent has finished or has yet to
-appear keeps reporting `terminated`. The scripts take that as idle, and never train on it.
+appear keeps reporting `terminated`. The scripts take that as idle, and never train on it. Each agent's info
+goes with its slot, so `action_mask`, `is_success` and `--log-info` work as for one agent.
 """
 
 import importlib
@@ -37,21 +38,26 @@ class AgentSlots(gym.vector.VectorEnv):
         self.observation_space, self.action_space = (batch_space(space, num_envs) for space in spaces[0])
         blank = create_empty_array(self.single_observation_space, num_envs)
         self.obs = list(iterate(self.observation_space, blank))  # an idle slot keeps its last observation
-        self.masks = np.full(num_envs, None)
+        self.infos: list[dict[str, Any]] = [{} for _ in range(num_envs)]
 
     def slots(self, world: int) -> list[tuple[int, str]]:
         return list(enumerate(self.names, world * len(self.names)))
 
     def store(self, world: int, obs: dict[str, Any], infos: dict[str, Any]) -> None:
         for slot, name in self.slots(world):
-            self.obs[slot], self.masks[slot] = obs.get(name, self.obs[slot]), infos.get(name, {}).get("action_mask")
+            self.obs[slot] = obs.get(name, self.obs[slot])
+            self.infos[slot] = {str(key): value for key, value in infos.get(name, {}).items()}
 
     def live(self) -> np.ndarray:
         return np.array([name in world.agents for world in self.worlds for name in self.names])
 
     def batch(self) -> tuple[Any, dict[str, Any]]:
+        """Infos go in gymnasium's layout, where `_KEY` marks the slots that have KEY. As objects, none is cast."""
+        info: dict[str, Any] = {}
+        for key in {key for own in self.infos for key in own}:
+            info[key] = np.fromiter((own.get(key) for own in self.infos), object)
+            info[f"_{key}"] = np.array([key in own for own in self.infos])
         space = self.single_observation_space
-        info = {"action_mask": self.masks} if any(mask is not None for mask in self.masks) else {}
         out: Any = create_empty_array(space, self.num_envs)
         return concatenate(space, self.obs, out), info
 

@@ -12,7 +12,7 @@ parameters:
     min: 0.0003
     max: 0.003
   bptt-len:
-    values: [8, 16, 32]
+    values: [32, 64, 128]
   anneal-lr:
     values: [true, false] # passed as --anneal-lr=True or --anneal-lr=False
 command:
