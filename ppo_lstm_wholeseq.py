@@ -2,7 +2,7 @@
 # requires-python = ">=3.11"
 # dependencies = [
 #     "gymnasium>=1.3,<2", "gymnasium[box2d]; python_version < '3.14' and platform_machine != 'aarch64'",
-#     "filelock>=3.13", "numpy>=2,<3", "tensorboard>=2.21,<3", "torch>=2.10,<3", "tqdm>=4.66,<5", "tyro>=1.0,<2",
+#     "filelock>=3.24", "numpy>=2,<3", "tensorboard>=2.21,<3", "torch>=2.10,<3", "tqdm>=4.66,<5", "tyro>=1.0,<2",
 # ]
 # ///
 """Recurrent PPO with whole sequences as minibatches, in one file.
@@ -94,7 +94,7 @@ class Args:
 
     exp_name: str = Path(globals().get("__file__", ALGORITHM)).stem  # name of the experiment
     run_dir: str | None = None  # folder for the results; by default runs/ENV__EXP__SEED__TIME
-    checkpoint_interval: Count = 100_000  # env steps between checkpoints; 0 saves only at the start and on exit
+    checkpoint_interval: Count = 100_000  # env steps between checkpoints; 0 saves only on exit
     resume: str | None = None  # checkpoint to carry on from; its settings fill in the flags you leave out
     evaluate: str | None = None  # checkpoint to evaluate, without training
     eval_episodes: Few = 50  # episodes in an evaluation; 0 skips it
@@ -352,8 +352,8 @@ class Agent(nn.Module):
     def aux_loss(self, features: Tensor, inputs: Inputs) -> Tensor:
         """Positions barely move in a step, so reward alone is slow to teach an LSTM to take their difference."""
         levels, changes = self.encoder.normaliser, self.encoder.change_normaliser
-        is_smooth = changes.std < 0.7 * levels.std[: self.spaces.float_size]  # a symbol or noise jumps about
-        error = self.aux(features[1:]) - changes(self.encoder.changes(inputs.vector)) * is_smooth
+        is_smooth = changes.std < 0.7 * levels.std[: self.spaces.float_size]  # symbols and noise are left out
+        error = (self.aux(features[1:]) - changes(self.encoder.changes(inputs.vector))) * is_smooth
         return nn.functional.pad(error.abs().sum(-1) / self.aux.out_features, (0, 0, 1, 0))  # the first is not known
 
 
@@ -571,8 +571,9 @@ class ReturnNormaliser(nn.Module):
         if std > 1e-9 * mean.abs():  # or else the rewards were all alike, and told nothing
             self.recent.copy_(torch.cat([self.recent[1:], torch.stack([mean, std])[None]]))
         known = self.recent[self.recent[:, 1] > 0]
-        self.mean.copy_(known[:, 0].median() if len(known) else mean)
-        self.std.copy_(known[:, 1].median() if len(known) else self.std)
+        means, stds = known.T if len(known) else (mean, self.std)
+        self.mean.zero_().clamp_(means.min(), means.max())  # only what all agree on, or the critic would chase it
+        self.std.copy_(stds.median())
 
 
 # ---- The env ----
@@ -976,10 +977,21 @@ class Scores:
                 self.returns[env] = self.lengths[env] = 0
 
 
-@torch.random.fork_rng(devices=[])
+@contextmanager
+def apart(agent: Agent) -> Iterator[None]:
+    """Dropout is off in this block, and after it training goes on as if it had not run."""
+    with ExitStack() as restore, torch.random.fork_rng(devices=[]):
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        restore.callback(setattr, RANDOM.bit_generator, "state", RANDOM.bit_generator.state)
+        for module in agent.modules():
+            restore.callback(setattr, module, "training", module.training)
+        agent.eval()
+        yield
+
+
 def play(agent: Agent, args: Args, key: int = 2, memory: bool = True, explore: bool = False, film: Any = None) -> Any:
     """Episodes on envs and seeds of their own, which `key` picks. Without memory, every step is like a first one."""
-    before = random.getstate(), np.random.get_state(), RANDOM.bit_generator.state, agent.training
     n = args.num_envs if args.vector_mode == "native" else min(args.num_envs, args.eval_episodes, 32)
     rendering = {} if film is None else {"render_mode": "rgb_array"}  # some envs refuse the argument
     args = replace(args, env_kwargs=args.env_kwargs | args.eval_env_kwargs | rendering, num_envs=n)
@@ -988,9 +1000,9 @@ def play(agent: Agent, args: Args, key: int = 2, memory: bool = True, explore: b
         # Each env has a fixed share of the episodes, since taking the first to finish would favour short ones.
         slots = np.unique([episode["env"] for episode in episodes] or range(n))
         owed = share = np.bincount(np.resize(slots, args.eval_episodes - len(episodes)), minlength=n)
-        seed = seed_everything(args.seed, key, len(episodes))
-        with open_envs(args, seed, len(episodes) + share.cumsum() - share) as envs:  # an env may go through a list
-            runner, waited = Runner(envs, agent.eval(), seed), np.zeros(n)
+        skips = len(episodes) + share.cumsum() - share  # an env may go through a list, so it skips to its own share
+        with apart(agent), open_envs(args, seed := seed_everything(args.seed, key, len(episodes)), skips) as envs:
+            runner, waited = Runner(envs, agent, seed), np.zeros(n)
             scores = runner.scores
             while owed.any():
                 if film is not None:
@@ -1006,10 +1018,6 @@ def play(agent: Agent, args: Args, key: int = 2, memory: bool = True, explore: b
         for env in range(n):
             episodes += [episode for episode in scores.episodes if episode["env"] == env][: share[env]]
         require(episodes, "no evaluation episode began within --eval-max-steps")
-    random.setstate(before[0])  # training goes on as if this had not run
-    np.random.set_state(before[1])
-    RANDOM.bit_generator.state = before[2]
-    agent.train(before[3])
     return episodes
 
 
@@ -1128,7 +1136,8 @@ def write(path: Path, contents: bytes | dict[str, Any]) -> None:
 
 
 def read(path: Path) -> dict[str, Any]:
-    upgrade = f"If it is an old one, run: python -m recurrent_rl.upgrade {shlex.quote(str(path.parent))} NEW_FOLDER"
+    old = path.parent if path.parent.name and any(path.parent.glob("events.*")) else path  # a run, or a lone file
+    upgrade = f"If it is an old one, run: python -m recurrent_rl.upgrade {shlex.quote(str(old))} NEW_FOLDER"
     try:
         with zipfile.ZipFile(path) as archive:
             require(not archive.testzip(), "a checksum is wrong")  # torch does not check them
@@ -1214,6 +1223,7 @@ class Run:
         self.saved_step = read(self.dir / "checkpoint.pt")["global_step"] if resumes_in(self.dir, args) else 0
         self.was_over = self.saved_step >= args.total_timesteps  # then its files stay as they are
         self.writer: Any = None
+        self.logged_step = self.global_step  # TensorBoard drops what an earlier, killed run logged after it
         self.signal, self.is_writing = 0, False
         cleanup.callback(lambda: self.writer and self.writer.close())
         self.wandb = self.start_wandb(args) if args.track and RANK == 0 and not self.was_over else None
@@ -1291,11 +1301,16 @@ class Run:
             sys.exit(128 + number)
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
+    def writing(self, is_vital: bool = True) -> Iterator[None]:
         """A signal waits for this block. One that a bare `except` in an env has swallowed takes effect after it."""
         self.is_writing = True
-        yield
-        self.is_writing = False
+        try:
+            yield
+        except (OSError, RunError) as error:
+            require(not is_vital, str(error))
+            say(f"warning: {error}. Training goes on")
+        finally:
+            self.is_writing = False
         self.stop(self.signal)
 
     def set_learning_rate(self) -> float:
@@ -1308,7 +1323,7 @@ class Run:
         """Only tensors and plain values, so that it loads with weights_only=True."""
         spaces = self.agent.spaces
         states = {"agent": self.agent.state_dict(), "optimizer": self.optimizer.state_dict()}
-        parent = {key: self.saved.get(key) for key in ("run_id", "code_hash", "args", "global_step")}
+        parent = {key: self.saved.get(key) for key in ("run_id", "code_hash", "args", "global_step", "processes")}
         return tree_map_only(Tensor, lambda x: x.to("cpu", copy=True), states) | {
             "format_version": CHECKPOINT_FORMAT,
             "algorithm": ALGORITHM,
@@ -1329,20 +1344,20 @@ class Run:
             write(self.dir / f"script-{CODE_HASH}.py", SOURCE)
             write(self.dir / name, self.good | more | {"fingerprint": fingerprint(self.good)})
 
-    def save(self) -> None:
+    def save(self, is_vital: bool = True) -> None:
         if self.good["global_step"] > self.saved_step:  # other settings must not replace those that trained the weights
-            with self.writing():
+            with self.writing(is_vital):
                 self.write_checkpoint("checkpoint.pt")
                 self.saved_step = self.good["global_step"]
                 self.save_too()
 
     def log(self, metrics: dict[str, float]) -> None:
-        with self.writing(), suppress(OSError):  # a full disk ends the writer, and the next call opens another
-            writer = self.writer or SummaryWriter(self.dir, purge_step=self.saved.get("global_step", 0) + 1)
+        with self.writing(is_vital=False):  # a full disk ends the writer, and the next call opens another
+            writer = self.writer or SummaryWriter(self.dir, purge_step=self.logged_step + 1)
             self.writer = None
             for tag, value in metrics.items():
                 writer.add_scalar(tag, value, self.global_step)
-            self.writer = writer
+            self.writer, self.logged_step = writer, self.global_step
         if self.wandb:
             self.wandb.log(metrics | {"global_step": self.global_step})
 
@@ -1356,18 +1371,16 @@ class Run:
         self.clock, self.good = time.perf_counter(), self.snapshot()
         metrics = metrics | averages(scores.episodes + scores.infos) | {"charts/SPS": step / self.train_seconds}
         scores.steps, scores.episodes, scores.infos = 0, [], []
-        try:
-            if times_due(args.checkpoint_interval, before, step) and step < args.total_timesteps:
-                self.save()
-        except RunError as error:
-            say(f"warning: {error}. Training goes on")
+        if times_due(args.checkpoint_interval, before, step) and step < args.total_timesteps:
+            self.save(is_vital=False)
         if RANK > 0:
             return
         is_due = times_due(args.eval_interval, before, step) or (args.eval_interval and step >= args.total_timesteps)
         if is_due and args.eval_episodes:
             score = metrics["eval/return_mean"] = evaluate(self.agent, args, key=3).mean().item()
-            if not (self.dir / "best.pt").exists() or score >= read(self.dir / "best.pt")["eval_return"]:
-                self.write_checkpoint("best.pt", eval_return=score)
+            with self.writing(is_vital=False):
+                if not (self.dir / "best.pt").exists() or score >= read(self.dir / "best.pt")["eval_return"]:
+                    self.write_checkpoint("best.pt", eval_return=score)
             self.clock = time.perf_counter()
         self.log(metrics)
         recent = f"return {metrics[RETURN]:.4g}" if RETURN in metrics else "no episode ended"
@@ -1393,7 +1406,8 @@ class Run:
         if args.capture_video:
             frames: list[np.ndarray] = []
             play(self.agent, replace(args, eval_episodes=1, eval_max_steps=1000), film=frames)
-            (video := self.dir / "videos" / f"step-{self.global_step}" / "episode.mp4").parent.mkdir(parents=True)
+            video = self.dir / "videos" / f"step-{self.global_step}" / "episode.mp4"
+            video.parent.mkdir(parents=True, exist_ok=True)
             pkgutil.resolve_name("moviepy:ImageSequenceClip")(frames, fps=30).write_videofile(video, logger=None)
             if self.wandb:
                 self.wandb.log({"video": sys.modules["wandb"].Video(str(video), format="mp4")})
@@ -1420,7 +1434,8 @@ def join_processes(args: Args, cleanup: ExitStack) -> Args:
     cleanup.push(lambda error, *_: None if error and "nccl" in backend else dist.destroy_process_group())  # it may hang
     pattern = "checkpoint.pt" if args.run_dir else f"{run_name(args)}__*/checkpoint.pt"
     for path in sorted(Path(args.run_dir or "runs").glob(pattern), reverse=True) if max(all_gather(restarts)) else []:
-        if read(path)["args"] | {"resume": None} == plain(settings(args)) | {"resume": None}:
+        saved = read(path)
+        if saved["code_hash"] == CODE_HASH and saved["args"] | {"resume": args.resume} == plain(settings(args)):
             return replace(args, resume=str(path))
     return args
 

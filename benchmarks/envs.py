@@ -178,20 +178,22 @@ class Paddle(_Task):
 
 
 class Windfall(_Task):
-    """Say whether the first reading is positive. One step in an env's life, the `glitch`-th, pays `size` instead."""
+    """Say whether the first reading is positive. The `glitch`-th step of all envs together pays `size` instead."""
 
     observation_space, action_space, steps, has_deadline = Box(-np.inf, np.inf, (2,)), Discrete(2), 20, True
+    paid = 0
 
-    def __init__(self, size: float = -1e6, glitch: int = 300) -> None:
-        self.size, self.glitch, self.paid = size, glitch, 0
+    def __init__(self, size: float = -1e6, glitch: int = 3000) -> None:
+        self.size, self.glitch = size, glitch
+        Windfall.paid = 0
 
     def look(self) -> Any:
         self.readings = self.np_random.uniform(-1, 1, 2)
         return self.readings
 
     def apply(self, action: Any) -> float:
-        self.paid += 1
-        return self.size if self.paid == self.glitch else action == self.best_action()
+        Windfall.paid += 1
+        return self.size if Windfall.paid == self.glitch else action == self.best_action()
 
     def best_action(self) -> Any:
         return int(self.readings[0] > 0)
