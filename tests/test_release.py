@@ -1,114 +1,78 @@
-"""The two promises: released programs keep working, and released checkpoints open whole. freeze.py wrote the data."""
+"""What the user docs of version 0.3 show keeps working. CHANGELOG.md lists the exceptions."""
 
-import dataclasses
-import gzip
-import importlib
 import json
-import shutil
-from functools import reduce
 
 import numpy as np
 import pytest
 import torch
-from forks import run_audit
-from freeze import FIXTURES, live_objects, parameters
-from torch.utils._pytree import tree_map
+from freeze import FIXTURES
 
-from recurrent_rl.audit.lab import checkpoint, scalars, spy
+from recurrent_rl.audit.lab import checkpoint, flags_of, scalars, traits
+from recurrent_rl.audit.scripts import find
+from recurrent_rl.upgrade.settings import OLD_FLAGS
 
-FOLDERS = sorted(path.parent for path in FIXTURES.glob("*/*/episodes.pt"))
-each_fixture = pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: f"{path.parent.name}-{path.name}")
-each_release = pytest.mark.parametrize("path", sorted(FIXTURES.glob("*/interface.json")), ids=lambda x: x.parent.name)
-
-
-def script_of(folder):
-    return importlib.import_module(checkpoint(folder)["algorithm"])
-
-
-def largest_gap(folder, spoil=lambda policy, given: None):
-    """How far the checkpoint's actions are from the stored ones."""
-    policy, gaps = script_of(folder).load_agent(folder / "checkpoint.pt"), []
-    for episode in tree_map(lambda x: x.numpy() if torch.is_tensor(x) else x, torch.load(folder / "episodes.pt")):
-        policy.reset()
-        for step in episode:
-            spoil(policy, step["given"])
-            gaps.append(np.abs(policy(**step["given"]) - step["action"]).max())
-    return max(gaps)
+NAMES = """
+    ALGORITHM Args Count Share RunError train load_agent make_env make_agent_env learn collect update optimise
+    make_optimizer masked_mean linear Inputs Agent.step Agent.forward Encoder ImageEncoder Memory.step Memory.forward
+    Normaliser.update Runner.step Runner.observe Spaces.env_action
+"""
+OWN_NAMES = {"ppo": "ppo_loss gae make_minibatches Agent.value", "dqn": "dqn_loss td_targets Replay.choose"}
+RETIRED_FLAGS = {
+    *("whiten", "keep_outputs", "centre_rewards", "guard_inputs", "steady_aux", "reward_clip", "exact_noise"),
+    *("adv_floor", "value_horizon", "anneal_noise"),
+    *("burn_in", "priority_alpha", "priority_beta", "value_gain", "cut_targets"),
+}
+RETIRED_KEYS = {"random_state"}
 
 
-@each_release
-def test_released_names_take_the_same_arguments(script, path):
-    for name, then in json.loads(path.read_text())[script.ALGORITHM]["names"].items():
-        found = reduce(getattr, name.split("."), script)
-        if then is not None:
-            now = parameters(found)
-            added = [p for p in now if p not in then and p[:-1] not in then]
-            assert all(p.endswith("=") for p in added), f"{name} needs a new argument"
-            positional = [p for p in then if "VAR_" not in p]
-            assert all(new in (old, f"{old}=") for old, new in zip(positional, now, strict=False)), name
-            assert len(now) - len(added) == len(then), f"{name} has lost an argument"
+def kind(script):
+    return "dqn" if "dqn" in traits(script) else "ppo"
 
 
-@each_release
-def test_released_attributes_remain(script, path):
-    then, now = json.loads(path.read_text())[script.ALGORITHM].get("attributes", {}), live_objects(script)
-    assert [f"{kind}.{name}" for kind in then for name in then[kind] if not hasattr(now[kind], name)] == []
+def released(script):
+    """A run of this script in version 0.3."""
+    return FIXTURES / "format3" / script.ALGORITHM
 
 
-@each_release
-@pytest.mark.only("sample")
-def test_a_fork_of_a_release_passes_the_audit(script, path, tmp_path):
-    (fork := tmp_path / "fork.py").write_bytes(
-        gzip.decompress((path.parent / f"{script.ALGORITHM}.py.gz").read_bytes())
-    )
-    result = run_audit(fork)
-    assert result.returncode == 0 and " 0 failed" in result.stdout, result.stdout + result.stderr
+def test_the_names_remain(script):
+    assert [name for name in f"{NAMES} {OWN_NAMES[kind(script)]}".split() if find(script, name) is None] == []
 
 
-@each_release
-def test_released_flags_tags_and_summary_keys_remain(script, train, path):
-    then, (folder, summary) = json.loads(path.read_text())[script.ALGORITHM], train(eval_episodes=1)
-    positional = [field.name for field in dataclasses.fields(script.Args) if not field.kw_only]
-    assert positional[: len(then["flags"])] == then["flags"]
-    assert set(then.get("keyword_flags", [])) <= {field.name for field in dataclasses.fields(script.Args)}
-    assert set(then["tags"]) <= scalars(folder).keys()
-    assert set(then["summary"]) <= summary.keys()
+def test_the_flags_remain(script):
+    then = checkpoint(released(script))["args"].keys()
+    assert then - flags_of(script) == then & RETIRED_FLAGS
+    assert then <= OLD_FLAGS  # or the upgrade tool would take a flag that is retired later for a fork's
 
 
-@each_fixture
-def test_a_released_checkpoint_takes_its_stored_actions(folder):
-    assert largest_gap(folder) < 1e-4
+def test_the_tags_and_the_keys_of_summary_and_checkpoint_remain(script, train):
+    folder, summary = train(eval_episodes=2, eval_interval=48)
+    old = released(script)
+    assert scalars(old).keys() <= scalars(folder).keys()
+    assert json.loads((old / "summary.json").read_bytes()).keys() <= summary.keys()
+    assert json.loads((folder / "summary.json").read_bytes()) == summary
+    assert summary["versions"].keys() >= {"python", "torch", "gymnasium", "numpy"}
+    assert checkpoint(old).keys() - RETIRED_KEYS <= checkpoint(folder).keys()
+    assert {"return_normaliser.mean", "return_normaliser.std"} <= checkpoint(folder)["agent"].keys()
+    assert "eval_return" in torch.load(folder / "best.pt", map_location="cpu", weights_only=True)
+    assert (folder / "replay.pt").exists() == (old / "replay.pt").exists()
 
 
-@each_fixture
-def test_the_stored_actions_depend_on_observation_memory_and_normaliser(folder):
-    def blind(policy, given):
-        given["obs"] = tree_map(lambda x: x if isinstance(x, str) else 0 * x, given["obs"])
+def test_the_loop_in_the_docs_runs(script, train):
+    folder, _ = train(env="CartPoleNoVel-v1", lstm_layers=2)
+    policy = script.load_agent(str(folder / "checkpoint.pt"))
+    env = script.make_agent_env(policy.agent.args)
+    obs, _ = env.reset(seed=0)
+    policy.reset()
+    assert not policy.state.any()
+    action = policy(obs)
+    assert action in env.action_space and policy.state.shape == (1, 4, policy.agent.args.lstm_size)
+    actions, state = policy.predict(np.stack([obs, obs]), state=None, episode_start=None, deterministic=True)
+    assert actions.tolist() == [action, action]
+    actions, _ = policy.predict(observation=np.stack([obs, obs]), state=state, action_masks=None, reward=None)
+    assert actions.shape == (2,)
+    assert script.make_env("CartPoleNoVel-v1").reset(seed=0)[0].tolist() == obs.tolist()
 
-    def forget(policy, given):
-        policy.state = 0 * policy.state
 
-    def unnormalise(policy, given):
-        policy.agent.encoder.normaliser.mean.zero_()
-
-    has_vector = checkpoint(folder)["agent"]["encoder.normaliser.mean"].numel()
-    for spoil in [blind, forget, unnormalise] if has_vector else [blind, forget]:
-        assert largest_gap(folder, spoil) > 0.01, spoil.__name__
-
-
-@each_fixture
-def test_a_released_checkpoint_resumes_with_its_own_settings(folder, monkeypatch):
-    script, then = script_of(folder), checkpoint(shutil.copytree(folder, "old"))
-    script.train(script.Args(resume="old/checkpoint.pt"))  # nothing is left to train, so it is only saved again
-    assert largest_gap(type(folder)("old")) < 1e-4
-    torch.testing.assert_close(checkpoint("old")["optimizer"]["state"], then["optimizer"]["state"])
-    steps, total = spy(monkeypatch, script, "optimise"), then["global_step"] + 18
-    summary = script.train(script.Args(resume="old/checkpoint.pt", total_timesteps=total))
-    assert summary["global_step"] >= total and steps  # DQN updates so soon only if its replay came back
-    changed = {name for name, value in then["args"].items() if summary["args"][name] != value}
-    if then["format_version"] == 1:
-        assert not any(summary["args"].get(name) for name in ("keep_outputs", "whiten", "steady_aux"))
-        assert summary["args"].get("value_horizon", 1) == 1
-    later = ("guard_inputs", "centre_rewards", "norm_memory", "adv_floor")
-    assert then["format_version"] > 2 or not any(summary["args"].get(name) for name in later)
-    assert changed <= {"resume", "run_dir", "total_timesteps", "cuda"}
+def test_a_value_out_of_range_raises_run_error(script):
+    with pytest.raises(script.RunError, match="--gamma"):
+        script.train(script.Args(gamma=2))

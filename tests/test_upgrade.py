@@ -97,6 +97,11 @@ def upgraded(tmp_path_factory):
     return convert
 
 
+def q_scale(args):
+    """The old DQN multiplied its normalised rewards, and so its Q-values, by this."""
+    return 1 if args.get("reward_scale") else args.get("huber_delta", 1)
+
+
 def policy_of(folder):
     return script_of(folder).load_agent(folder / "checkpoint.pt")
 
@@ -148,7 +153,8 @@ def test_the_printed_command_resumes_it(case, upgraded, monkeypatch):
 def test_the_settings_and_adams_moments_are_kept(case, upgraded):
     old, new = read(FIXTURES / case / "checkpoint.pt"), checkpoint(folder := upgraded(case)[0])
     changed = {name for name, x in old["args"].items() if new["args"].get(name, x) != x}
-    assert changed <= (set() if old["args"].get("exact_noise") else {"noise_correlation"})
+    inexact = set() if old["args"].get("exact_noise") else {"noise_correlation"}
+    assert changed <= inexact | ({"huber_delta"} if q_scale(old["args"]) != 1 else set())
     names = [name for name, _ in policy_of(folder).agent.named_parameters()]
     assert new["optimizer"]["state"].keys() == old["optimizer"]["state"].keys()
     for index, then in old["optimizer"]["state"].items():
@@ -156,9 +162,11 @@ def test_the_settings_and_adams_moments_are_kept(case, upgraded):
         if "axes" in then:  # whitened
             close(now["exp_avg"] @ then["axes"], then["exp_avg"], 1e-6)
             close(now["exp_avg_sq"].sum(1), then["exp_avg_sq"].sum(1), 1e-5)
-        else:  # a weight that was rescaled has its gradient scaled by the inverse
-            close(now["exp_avg"] * new["agent"][name], then["exp_avg"] * old["agent"][name], 1e-6)
-            close(now["exp_avg_sq"] * new["agent"][name] ** 2, then["exp_avg_sq"] * old["agent"][name] ** 2, 1e-6)
+        else:  # a gradient times its weight changes only as the loss does
+            loss = q_scale(old["args"]) ** -2 if name.startswith("actor.") else 1
+            for slot, power in [("exp_avg", 1), ("exp_avg_sq", 2)]:
+                expected = then[slot] * (loss * old["agent"][name]) ** power
+                torch.testing.assert_close(now[slot] * new["agent"][name] ** power, expected, rtol=1e-5, atol=1e-20)
 
 
 def test_a_flag_that_the_old_file_lacks_gets_its_old_meaning(upgraded):
@@ -171,7 +179,7 @@ def test_a_flag_that_the_old_file_lacks_gets_its_old_meaning(upgraded):
 
 
 def old_scaled_rewards(case, reward, terminated):
-    """The rewards that the old learner's values were sums of."""
+    """The rewards that the old learner's values were sums of, but for `q_scale`."""
     if case.startswith("short"):
         weights = torch.load(FIXTURES / case / "agent.pt")
         args = json.loads((FIXTURES / case / "summary.json").read_bytes())["args"] | {"centre_rewards": True}
@@ -181,7 +189,7 @@ def old_scaled_rewards(case, reward, terminated):
         old = checkpoint(FIXTURES / case)
         args, level, unit = old["args"], *(old["agent"][f"return_normaliser.{name}"] for name in ("mean", "std"))
     share = 1 - args["gamma"] * ~terminated
-    return ((reward - level * share * args.get("centre_rewards", False)) / unit * args.get("huber_delta", 1)).float()
+    return ((reward - level * share * args.get("centre_rewards", False)) / unit).float()
 
 
 @pytest.mark.parametrize(
@@ -223,7 +231,8 @@ def test_q_values_are_kept(case, gain):
         q = actor(features, inputs)
         actor.load_state_dict(own, strict=False)
         advantage = actor.advantage(features).view_as(q)[:, 0, :2]  # the first factor has two choices
-        close(q[:, 0, :2], gain * actor.value(features) + advantage - advantage.mean(1, keepdim=True), 1e-6)
+        old_q = gain * actor.value(features) + advantage - advantage.mean(1, keepdim=True)
+        close(q[:, 0, :2] * q_scale(checkpoint(old)["args"]), old_q, 1e-5)
 
 
 def test_the_auxiliary_target_keeps_its_statistics(upgraded):

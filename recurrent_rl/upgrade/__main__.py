@@ -49,6 +49,7 @@ def upgrade(
         env={name: value for name, value in env.items() if value is not None},
         settings=settings or {},
     )
+    command: str | None
     nearest = next(folder for folder in new.absolute().parents if folder.exists())  # a rename stays on one disk
     with tempfile.TemporaryDirectory(prefix=".upgrading-", dir=nearest) as scratch:
         (stage := Path(scratch, "new")).mkdir()

@@ -26,6 +26,9 @@ def convert_checkpoint(old: dict[str, Any], run_id: str, script: Any, job: Job) 
     args, retired = convert_settings(old["args"], script, job)
     listed = ", ".join(f"{name}={value}" for name, value in retired.items())
     job.note(f"training goes on with today's learner, without these settings: {listed}")
+    job.note("episodes and random generators start afresh, and the rewards' level and unit go on adapting")
+    if "huber_delta" in retired:
+        job.note(f"Q-values are divided by {retired['huber_delta']:g}, since rewards are no longer multiplied by it")
     if new_flags := sorted(args.keys() - completed(old["args"]).keys()):
         job.note(f"these settings were not in the old file, and have today's defaults: {', '.join(new_flags)}")
     new = {
@@ -79,7 +82,7 @@ def key_text(key: Any) -> str | int:
 def convert_summary(old: dict[str, Any], checkpoint: dict[str, Any], script: Any, job: Job) -> dict[str, Any]:
     args, retired = convert_settings(old["args"], script, job)
     keys = ["algorithm", "code_hash", "run_id", "lineage", "processes"]
-    unknown = {"versions": {}, **{f"eval_{name}": None for name in SCORES}}
+    unknown: dict[str, Any] = {"versions": {}, **{f"eval_{name}": None for name in SCORES}}
     new = unknown | old | {key: checkpoint[key] for key in keys} | {"args": args, "retired_args": retired}
     if old["global_step"] != checkpoint["global_step"]:  # it is of an earlier launch, so no score of these weights
         new["run_id"] = digest(old, 16)

@@ -20,7 +20,7 @@ def launcher(checkpoint: dict[str, Any], path: Path, job: Job) -> list[str]:
     if job.named_script is None and algorithm not in SCRIPTS:  # a fork's run that was current already
         return [*python, word(path.with_name(f"script-{checkpoint['code_hash']}.py"))]
     script = job.named_script or importlib.import_module(algorithm)
-    file = Path(script.__file__).resolve()
+    file = Path(str(script.__file__)).resolve()
     if file.is_relative_to(Path.cwd().resolve()):
         return [*python, word(file.relative_to(Path.cwd().resolve()))]
     return [*python, "-m", script.__name__] if script.__name__ in SCRIPTS else [*python, str(file)]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from recurrent_rl import SCRIPTS
-from recurrent_rl.audit.scripts import load
+from recurrent_rl.loading import find_script
 
 FORMAT = 4  # the one that this tool writes
 
@@ -46,7 +46,7 @@ def load_script(name: str) -> Any:
             raise Refusal(f"--script {name} is no file, nor one of {', '.join(SCRIPTS)}")
         return importlib.import_module(name.removesuffix(".py"))
     try:
-        script = load(path.resolve())
+        script = find_script(Path(), fork=path)
     except Exception as error:
         raise Refusal(f"--script {name} cannot be imported: {error!r}") from error
     if getattr(script, "CHECKPOINT_FORMAT", None) != FORMAT:

@@ -43,6 +43,8 @@ class Run:
                 old, self.summary = from_short(old, path.parent, read_summary(path.parent), job)
             elif job.settings:
                 raise Refusal("--settings is only for an agent.pt: a checkpoint holds its own")
+            elif job.env:
+                job.note("a checkpoint keeps its own env settings: the given ones serve only to read enum keys")
             self.is_current = old["format_version"] == FORMAT
             if self.is_current:
                 job.note(f"{path} has format {FORMAT} already, so it is only copied")

@@ -68,6 +68,9 @@ def convert_settings(old: dict[str, Any], script: Any, job: Job) -> tuple[dict[s
     ):  # it was outside the network, so no greedy action had it
         retired["noise_correlation"] = kept["noise_correlation"]
         kept["noise_correlation"] = 0.0
+    if "huber_delta" in kept and not old["reward_scale"]:  # it was the largest reward's size, so it cut none short
+        retired["huber_delta"] = kept["huber_delta"]
+        kept["huber_delta"] = None
     return script.settings(script.Args()) | kept, retired
 
 

@@ -125,7 +125,7 @@ def from_short(
     script = job.script_for(algorithm)
 
     size = len(weights["mix.weight"])
-    args = DEFAULTS[algorithm] | {"exp_name": f"short_{algorithm}", "lstm_size": size} | known
+    args: dict[str, Any] = DEFAULTS[algorithm] | {"exp_name": f"short_{algorithm}", "lstm_size": size} | known
     if unknown := sorted(job.settings.keys() - args.keys() - script.settings(script.Args()).keys()):
         raise Refusal(f"--settings has {', '.join(unknown)}, which that script has no flag for")
     args["total_timesteps"] = math.ceil(args["total_timesteps"])

@@ -4,12 +4,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from recurrent_rl.upgrade.job import Job, Refusal
 from recurrent_rl.upgrade.settings import completed, is_dqn
 
 MOVED = ("return_normaliser.", "change_normaliser.", "reward_sums")  # old statistics that have another form now
+POWERS = {"exp_avg": 1, "exp_avg_sq": 2}  # of the gradient, in Adam's moments
 
 
 def convert_weights(old: dict[str, Any], agent: Any, script: Any, job: Job) -> dict[str, Any]:
@@ -24,7 +25,7 @@ def convert_weights(old: dict[str, Any], agent: Any, script: Any, job: Job) -> d
     if moments is None:
         job.note("the optimiser starts afresh: the old file holds no state that fits it")
     if is_dqn(args):
-        keep_value_gain(agent, moments or {}, args["value_gain"])
+        rescale_q_values(agent, moments or {}, args)
     optimizer.state.update(moments or {})
     return {"agent": dict(agent.state_dict()), "optimizer": optimizer.state_dict()}
 
@@ -59,7 +60,7 @@ def read_inputs_as_before(agent: Any, weights: dict[str, Tensor]) -> None:
 
 
 def set_reward_units(normaliser: Any, weights: dict[str, Tensor], args: dict[str, Any]) -> None:
-    """Values stay as they are, and the normaliser takes the level and the unit in which they were learned."""
+    """The normaliser takes the level and the unit in which the values were learned."""
     if args.get("reward_scale") or not args.get("norm_reward", True):
         return
     level = float(weights["return_normaliser.mean"]) if args["centre_rewards"] else 0.0
@@ -67,7 +68,6 @@ def set_reward_units(normaliser: Any, weights: dict[str, Tensor], args: dict[str
     normaliser.mean.fill_(level)
     if unit <= max(1e-6 * abs(level), 1e-17):  # a mere floor: all rewards were alike, and the first other would explode
         return
-    unit /= args["huber_delta"] if is_dqn(args) else 1  # DQN multiplied its scaled rewards by that
     normaliser.std.fill_(unit)
     normaliser.recent[:] = normaliser.recent.new_tensor([level, unit])
 
@@ -101,13 +101,23 @@ def old_moments(old: dict[str, Any], agent: Any, slots: set[str]) -> dict[Tensor
     return moments
 
 
-def keep_value_gain(agent: Any, moments: dict[Tensor, Any], old_gain: float) -> None:
-    """The factor on DQN's value head was a flag. The head's last layer makes up for the script's own."""
-    first, *_, last = (layer for layer in agent.actor.value.modules() if isinstance(layer, nn.Linear))
-    q = agent.actor(torch.zeros(1, first.in_features), SimpleNamespace(mask=torch.tensor(True)))
-    factor = old_gain / torch.autograd.grad(q[0, 0, 0], last.bias)[0].item()
-    for parameter in [*last.parameters(), *agent.target.actor.value[-1].parameters()]:
-        parameter.detach().mul_(factor)
-        for name, power in [("exp_avg", 1), ("exp_avg_sq", 2)]:  # its gradient changes by the inverse
-            if name in moments.get(parameter, {}):
-                moments[parameter][name] = moments[parameter][name] / factor**power
+def rescale_q_values(agent: Any, moments: dict[Tensor, Any], args: dict[str, Any]) -> None:
+    """Takes out two factors that were flags: --huber-delta on normalised rewards, and --value-gain on a head."""
+    scale = 1 if args["reward_scale"] else 1 / args["huber_delta"]
+    factors = {"advantage": scale, "value": scale * args["value_gain"] / value_gain(agent.actor)}
+    for name, factor in factors.items():
+        head, target_head = getattr(agent.actor, name), getattr(agent.target.actor, name)
+        for parameter in [*head[-1].parameters(), *target_head[-1].parameters()]:
+            parameter.detach().mul_(factor)
+        # The loss is a squared error. Layers below the heads keep their moments, as the auxiliary loss has a share.
+        for layer in head:
+            gradient_factor = scale**2 / factor if layer is head[-1] else scale**2
+            for state in (moments.get(parameter, {}) for parameter in layer.parameters()):
+                for slot in state.keys() & POWERS:
+                    state[slot] = state[slot] * gradient_factor ** POWERS[slot]
+
+
+def value_gain(actor: Any) -> float:
+    """The script's own factor on the value head."""
+    q = actor(torch.zeros(1, actor.value[0].in_features), SimpleNamespace(mask=torch.tensor(True)))
+    return torch.autograd.grad(q[0, 0, 0], actor.value[-1].bias)[0].item()
