@@ -76,8 +76,8 @@ def _shortest_enough(cut: dict[int, np.ndarray], whole: np.ndarray) -> int | Non
 def answer(scores: Scores) -> str:
     enough = _shortest_enough(scores.cut, scores.whole)
     if enough == 1:
-        _, low, high = map(number, estimate(scores.whole - scores.cut[1]))
-        return f"No gain from memory shows: over one observation, it adds {low} to {high} to the return."
+        gain, low, high = map(number, estimate(scores.whole - scores.cut[1]))
+        return f"No gain from memory shows: it adds {gain} to the return, with a 95% interval from {low} to {high}."
     too_few = max(length for length in scores.cut if enough is None or length < enough)
     if enough is None:
         span = f"more than its last {too_few}"
