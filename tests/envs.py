@@ -1,5 +1,7 @@
 """Tiny envs for the tests that are no part of the audit. Scripts load them as `envs:Name-v0`."""
 
+import enum
+import json
 import multiprocessing
 import os
 import random
@@ -111,6 +113,10 @@ class Match(gym.Env):
         info = {"cost": 0.5 if self.t % 2 else 0, **({"is_success": self.cue < 9} if self.t == 10 else {})}
         if self.odd == "mixed info":
             info = {"winner": [None, 1, "a", {"b": 2}][self.cue], "trace": np.zeros(self.cue)}
+        if self.odd == "big product":  # which torch shares among its threads
+            (torch.ones(300, 300) @ torch.ones(300, 300)).exp()
+        if self.odd == "bad json" and self.t == 5:
+            json.loads("{")
         if self.odd == "autograd":
             (x := torch.ones(2, requires_grad=True)).sum().backward()
             reward *= x.grad[0] + 0 * torch.rand(())
@@ -229,9 +235,70 @@ class LifeEndsEpisode(gym.Wrapper):
         return self.obs, reward, terminated or info["died"], truncated, info
 
 
-class IgnoresSeed(Counter):
-    def reset(self, *, seed=None, options=None):
-        return super().reset(seed=0)
+class Unread(Match):
+    """The observation that comes with the ending is NaN, or None."""
+
+    def __init__(self, last="nan", ending="terminated"):
+        super().__init__()
+        self.last, self.ending = {"nan": np.full(4, np.nan, np.float32), "none": None}[last], ending
+
+    def step(self, action):
+        obs, reward, ended, _, info = super().step(action)
+        is_truncated = ended and self.ending == "truncated"
+        return self.last if ended else obs, reward, ended and not is_truncated, is_truncated, info
+
+
+class Colour(enum.StrEnum):
+    RED = "red"
+    BLUE = "blue"
+
+
+class Keyed(Match):
+    """Shows the button under two keys, which are not plain strings."""
+
+    KEYS: ClassVar = {
+        "numpy": np.array(["b", "a"]),
+        "numpy integer": np.arange(2),
+        "string enum": Colour,
+        "enum": enum.Enum("Side", "LEFT RIGHT"),
+    }
+
+    def __init__(self, keys):
+        super().__init__()
+        self.observation_space = Dict({key: Match.observation_space for key in self.KEYS[keys]})
+
+    def show(self):
+        return dict.fromkeys(self.observation_space, super().show().copy())
+
+
+class Expects(Counter):
+    """Pays only if it was given what `Expects.wanted` holds, with the same types."""
+
+    wanted: ClassVar = {}
+
+    def __init__(self, render_mode=None, **given):
+        super().__init__(rewards=[float(given == Expects.wanted)], render_mode=render_mode)
+
+
+class Sized(AnySpace):
+    """Shows a square picture or else one of `symbols`, and takes one of `choices`."""
+
+    def __init__(self, side=None, symbols=2, choices=2):
+        super().__init__()
+        self.space = self.observation_space = Box(0, 255, (side, side, 3), np.uint8) if side else Discrete(symbols)
+        self.action_space = Discrete(choices)
+
+
+class Grey(Counter):
+    def render(self):
+        return super().render()[..., 0]
+
+
+def cartpoles(num_envs, mode):
+    """A native vector env that declares this mode of resetting, or none. It takes no time limit."""
+    envs = gym.make_vec("CartPole-v1", num_envs, "vector_entry_point")
+    envs.metadata = {"autoreset_mode": gym.vector.AutoresetMode[mode]} if mode else {}
+    return envs
 
 
 def double_rewards(env):
@@ -258,8 +325,11 @@ parallel_env = Shifts
 
 for env in (Counter, AnySpace, Paid, Ranked, Masked, Match, Scaled, Outside, Lives, Pushes, Gamble, AwkwardMask):
     gym.register(f"{env.__name__}-v0", env, disable_env_checker=True)
+for env in (Unread, Keyed, Expects, Sized, Grey):
+    gym.register(f"{env.__name__}-v0", env, disable_env_checker=True)
+gym.register("Native-v0", vector_entry_point=cartpoles)
+gym.register("LimitedNative-v0", vector_entry_point=cartpoles, max_episode_steps=9, kwargs={"mode": "NEXT_STEP"})
 gym.register("Limited-v0", Match, max_episode_steps=99, disable_env_checker=True)
-gym.register("IgnoresSeed-v0", IgnoresSeed, disable_env_checker=True)
 gym.register("KeptInsideLimit-v0", lambda: gym.wrappers.RecordEpisodeStatistics(Arcade()), max_episode_steps=5)
 gym.register("ReportsInsideLimit-v0", Arcade, max_episode_steps=5, kwargs={"reports": True})
 gym.register("NeedsExtra-v0", needs_extra)

@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+LONE_WORKER = dict(TORCHELASTIC_RUN_ID="pretend", TORCHELASTIC_RESTART_COUNT="0", GROUP_WORLD_SIZE="1")
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 CONVERSIONS = {"to", "cpu", "cuda"}
 INDEXING = {"__getitem__", "__setitem__", "index_put", "index_put_"}  # which take their indices from either device
@@ -124,7 +125,7 @@ def pretend_cuda(nccl=False):
             rendezvous=lambda *_, **__: iter([(dist.HashStore(), 0, 1)]),
             init_process_group=lambda backend, **_: backends.append(backend),
             destroy_process_group=backends.clear,
-            is_initialized=lambda: backends == ["nccl"],
+            is_initialized=lambda: any("nccl" in backend for backend in backends),
             get_rank=lambda: 0,
             get_world_size=lambda: 1,
             all_reduce=gpu.all_reduce,
@@ -133,5 +134,5 @@ def pretend_cuda(nccl=False):
     with ExitStack() as stack:
         for owner, members in patches.items():
             stack.enter_context(mock.patch.multiple(owner, **members))
-        stack.enter_context(mock.patch.dict("os.environ", {"TORCHELASTIC_RUN_ID": "pretend"} if nccl else {}))
+        stack.enter_context(mock.patch.dict("os.environ", LONE_WORKER if nccl else {}))
         yield stack.enter_context(gpu)

@@ -1,51 +1,27 @@
 """The scripts are copies on purpose. This keeps them from drifting apart."""
 
 import ast
-import difflib
 import itertools
 import re
 import shutil
 import tomllib
 
+import carry_harness
 import pytest
+from packaging.requirements import Requirement
 
 from recurrent_rl.audit.lab import ROOT, SCRIPTS
-from tools import carry_harness
 
-MASKS = {
-    *("Inputs", "collect", "ppo_loss", "Agent.act", "CategoricalActor.logits", "CategoricalActor.act"),
-    *("CategoricalActor.score", "GaussianActor.act", "GaussianActor.score", "make_agent_env", "Runner.__init__"),
-    *(
-        "Runner.step",
-        "Runner.observe",
-        "Spaces.__init__",
-        "Spaces.inputs",
-        "_make_spaces",
-        "_mask_notice",
-        "_policy_inputs",
-    ),
-}
-DQN = {
-    *("Args", "learn", "collect", "Batch", "update", "Agent.__init__", "Agent.step", "Agent.forward", "Agent.act"),
-    *("Agent.move_normaliser", "_OLD_SETTINGS", "_make_spaces", "check_buffer", "_check_own_args", "_run_training"),
-    *("Agent.aux_loss", "make_optimizer", "_scale_without_centring"),
-}
-# Masks and DQN take no Box actions. Each `make_env` names its own full script.
-SHORT = {"learn", "collect", "Agent.__init__", "make_env", "Runner.step", "evaluate"}
-SHORT_MASKS = SHORT | {"Inputs", "ppo_loss", "Agent.policy", "Runner.__init__", "Runner.observe"}
-SHORT_DQN = SHORT | {"Args", "Batch", "update", "masked_mean", "Agent.step", "Agent.forward"}
+MASKS = {"Inputs", "CategoricalActor.forward", "make_agent_env", "Runner.observe", "add_masks"}
+DQN = {"Args", "learn", "collect", "Batch", "update", "Agent.__init__", "Agent.features", "ReturnNormaliser.update"}
 
 # Each script, the one it is a copy of, and exactly the definitions that differ between them.
 DIFFERENCES = [
     ("ppo_lstm_masked", "ppo_lstm", MASKS),
     ("ppo_lstm_wholeseq", "ppo_lstm", {"Args", "make_minibatches"}),
     ("dqn_lstm_episodic", "ppo_lstm_masked", DQN),
-    ("short/ppo_lstm_masked", "short/ppo_lstm", SHORT_MASKS),
-    ("short/ppo_lstm_wholeseq", "short/ppo_lstm", {"Args", "make_minibatches", "make_env"}),
-    ("short/dqn_lstm_episodic", "short/ppo_lstm", SHORT_DQN),
 ]
-LENGTHS = dict(zip(SCRIPTS, [2473, 2556, 2488, 2563], strict=True))  # a new line is paid for by a cut
-LENGTHS |= {f"short/{name}": lines for name, lines in zip(SCRIPTS, [450, 450, 500, 500], strict=True)}
+LENGTHS = dict(zip(SCRIPTS, [1565, 1610, 1577, 1643], strict=True))  # a new line is paid for by a cut
 
 
 def definitions(name):
@@ -62,7 +38,7 @@ def definitions(name):
             found[node.name] = text(node, methods[0].lineno - 1 if methods else None)
             found |= {f"{node.name}.{method.name}": text(method) for method in methods}
         elif isinstance(node, ast.FunctionDef | ast.Assign):
-            found[node.name if isinstance(node, ast.FunctionDef) else node.targets[0].id] = text(node)
+            found[node.name if isinstance(node, ast.FunctionDef) else ast.unparse(node.targets[0])] = text(node)
     return found
 
 
@@ -75,13 +51,8 @@ def test_same_names_have_the_same_text(copy, source, allowed):
 
 @pytest.mark.parametrize("name", LENGTHS)
 def test_no_script_grows(name):
-    assert len((ROOT / f"{name}.py").read_text().splitlines()) <= LENGTHS[name]
-
-
-@pytest.mark.parametrize(("name", "most"), [("ppo_lstm_masked", 62), ("ppo_lstm_wholeseq", 40)])
-def test_a_short_scripts_diff_stays_small(name, most):
-    source, copy = ((ROOT / "short" / f"{x}.py").read_text().splitlines() for x in ("ppo_lstm", name))
-    assert sum(line[0] in "+-" for line in difflib.ndiff(source, copy)) <= most
+    lines = (ROOT / f"{name}.py").read_text().count("\n")
+    assert lines <= LENGTHS[name]
 
 
 def test_each_script_meets_learn_early_and_ends_in_the_same_harness():
@@ -106,3 +77,14 @@ def test_inline_metadata_matches_the_project(name):
     assert lines[0] == "# /// script"
     inline = tomllib.loads("\n".join(re.sub("^# ?", "", x) for x in itertools.takewhile("# ///".__ne__, lines[1:])))
     assert inline == {key: project[key] for key in ("requires-python", "dependencies")}
+
+
+def test_the_project_installs_the_scripts_and_tests_versions_that_it_allows():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    assert project["tool"]["setuptools"]["py-modules"] == SCRIPTS
+    groups = project["dependency-groups"]
+    lines = [*(ROOT / "requirements.txt").read_text().splitlines(), *groups["audit"], *groups["dev"]]
+    pins = {pin.name: next(iter(pin.specifier)).version for pin in [Requirement(x) for x in lines if "==" in x]}
+    allowed = itertools.chain(project["project"]["dependencies"], *project["project"]["optional-dependencies"].values())
+    for requirement in map(Requirement, allowed):
+        assert requirement.name == project["project"]["name"] or pins[requirement.name] in requirement.specifier

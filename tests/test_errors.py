@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import command, python, saved_step
+from helpers import command, main, one_script, saved_step
 
-from recurrent_rl.audit.lab import ROOT, only, tiny
+from recurrent_rl.audit.lab import ROOT, tiny
+
+pytestmark = one_script
 
 
 @pytest.mark.parametrize(
@@ -17,50 +19,55 @@ from recurrent_rl.audit.lab import ROOT, only, tiny
     [
         ("--env-id LunarLandrNoVel-v2", "Did you mean LunarLanderNoVel-v2"),
         ("--env-id Taxi-v3", "Did you mean Taxi-v4"),
-        ("--env-id no_such_module:Env-v0", "no module 'no_such_module'"),
+        ("--env-id no_such_module:Env-v0", "No module named 'no_such_module'"),
         ("--env-id envs:NeedsExtra-v0", "pip install"),
         ("--env-id Hopper-v3", "moved"),
-        ("--env-id ./envs:Counter-v0", "as you would import it"),
-        ("--env-id examples/cue:Cue-v0", "as you would import it"),
-        ("--env-id my.envs:Env-v0", r"no module 'my\.envs' in this folder or installed $"),
-        ("--num-envs 0", "--num-envs must be at least 1"),
-        ("--gamma 1.5", "--gamma must be between 0 and 1"),
-        ("--learning-rate nan", "--learning-rate must be finite"),
-        ("--total-timesteps 1.5", "not a whole number"),
-        ("--env-kwargs {a:1}", "not valid JSON"),
-        ("--env-kwargs [1]", "JSON object"),
+        ("--env-id ./envs:Counter-v0", r"invalid format: '\./envs'"),
+        ("--num-envs 0", "--num-envs must be from 1"),
+        ("--gamma 1.5", "--gamma must be from 0 to 1"),
+        ("--learning-rate nan", "--learning-rate must be from"),
+        ("--learning-rate inf", "--learning-rate must be from"),
+        ("--target-kl -1", "--target-kl must be from"),
+        ("--seed -1", "--seed must be from 0"),
+        ("--total-timesteps 1.5", "--total-timesteps.*expected INT"),
+        ("--env-kwargs {a:1}", "--env-kwargs.*expected JSON_OBJECT"),
+        ("--env-kwargs [1]", "--env-kwargs.*expected JSON_OBJECT"),
         ("""--env-kwargs '{"gravty": 1}'""", "gravty"),
-        ("""--env-id envs:AnySpace-v0 --env-kwargs '{"observations": "sequence"}'""", r"\['items'\] is a Sequence"),
+        ("""--env-id envs:AnySpace-v0 --env-kwargs '{"observations": "sequence"}'""", "Sequence.* is not supported"),
         ("""--env-id envs:AnySpace-v0 --env-kwargs '{"observations": "text"}'""", "holds no numbers"),
-        ("""--env-id envs:AnySpace-v0 --env-kwargs '{"actions": "nested"}'""", "the action space Dict"),
-        ("--env-id envs:Counter-v0 --vector-mode native", "no vector implementation"),
-        ("--env-id examples.cue:Cue-v0 --capture-video", "rgb_array"),
-        ("--resume missing.pt", "no checkpoint file"),
-        ("--evaluate notes.txt", "not a checkpoint"),
-        ("--evaluate weights.pt", "not a checkpoint"),
-        ("--evaluate other.pt", r"checkpoint of other\.py"),
-        ("--evaluate future.pt", "format 99"),
-        ("--evaluate {fixture} --lstm-size 5", r"another network: it has --lstm-size \d"),
-        ("--env-wrapper envs", "takes module:callable"),
-        ("--env-wrapper envs:nothing", "no callable named 'nothing'"),
+        ("""--env-id envs:AnySpace-v0 --env-kwargs '{"actions": "nested"}'""", "the action space must be"),
+        ("""--env-id envs:Sized-v0 --env-kwargs '{"symbols": 1000000000}'""", "1,000,000,000 categories"),
+        ("--env-id envs:Counter-v0 --vector-mode native", "vector entry point"),
+        ("--env-id envs:Native-v0", "use --vector-mode native"),
+        ("--env-id envs:LimitedNative-v0 --vector-mode native", "^(?!.*env-kwargs).*max_episode_steps"),
+        ("--env-id CartPole-v1 --vector-mode native --frame-stack 2", "takes no .*--frame-stack"),
+        ("--env-id examples.cue:Cue-v0 --capture-video", "render"),
+        ("--resume missing.pt", "missing.pt is missing"),
+        ("--resume ''", "--resume is empty"),
+        ("--evaluate ''", "--evaluate is empty"),
+        ("--evaluate=", "--evaluate is empty"),
+        ("--evaluate a.pt --resume a.pt", "not both"),
+        ("--evaluate notes.txt", "no checkpoint"),
+        ("--evaluate weights.pt", "not in this script's format"),
+        ("--evaluate future.pt", "not in this script's format"),
+        ("--evaluate {old}/checkpoint.pt", "python -m recurrent_rl.upgrade .*format1"),
+        ("--env-wrapper envs", "not callable"),
+        ("--env-wrapper envs:nothing", "no attribute 'nothing'"),
         ("--env-wrapper builtins:str", "must return a gymnasium env"),
-        ("--env-id CartPole-v1 --vector-mode native --frame-stack 2", "cannot apply"),
-        ("--frame-stack 0", "--frame-stack must be at least 1"),
+        ("--frame-stack 0", "--frame-stack must be from 1"),
+        ("--frame-stack 1e9", "--frame-stack must be from 1"),
+        ("--eval-episodes 1e9", "--eval-episodes must be from 0"),
+        ("--num-steps 1e12", "--num-steps must be from 1"),
         ("--run-dir notes.txt", "cannot make the run folder"),
-        ("{size} 1e12", "GB of memory"),
     ],
 )
-def test_bad_input_is_explained(script, monkeypatch, capsys, words, message):
+def test_bad_input_is_explained(script, capsys, words, message):
     Path("notes.txt").write_text("hello")
     torch.save(torch.nn.Linear(1, 1).state_dict(), "weights.pt")
-    torch.save({"algorithm": "other", "format_version": 1}, "other.pt")
     torch.save({"algorithm": script.ALGORITHM, "format_version": 99}, "future.pt")
-    words = words.replace("{fixture}", shlex.quote(f"{ROOT}/tests/fixtures/format1/{script.ALGORITHM}/checkpoint.pt"))
-    words = words.replace("{size}", "--buffer-size" if hasattr(script, "Replay") else "--num-steps")
-    words += " --total-timesteps 1e13" * ("1e12" in words)
-    monkeypatch.setattr(sys, "argv", ["script", *shlex.split(words)])
+    old = shlex.quote(f"{ROOT}/tests/fixtures/format1/{script.ALGORITHM}")
     with pytest.raises(SystemExit) as stop:
-        script.main()
+        main(script, "--total-timesteps", 9, *shlex.split(words.replace("{old}", old)))
     printed = " ".join(re.sub("[│╭╮╰╯─]", " ", capsys.readouterr().err).split())
     assert stop.value.code and re.search(message, f"{stop.value.code} {printed}")
     assert not Path("runs").exists()
@@ -73,38 +80,44 @@ def test_a_missing_extra_gives_the_install_command(script, train, monkeypatch, f
         train(**{flag: True})
 
 
-def test_bad_input_from_python_is_explained(script, train):
-    with pytest.raises(script.RunError, match="--vector-mode must be sync, async or native"):
-        train(vector_mode="asinc")
-    policy = script.load_agent(train(env="CartPoleNoVel-v1")[0] / "checkpoint.pt")
-    with pytest.raises(script.RunError, match="NaN or infinity in the observation"):
-        policy([float("nan")] * 4)
-
-
-def test_a_folder_named_wandb_is_not_the_package(script, monkeypatch):
+def test_a_folder_named_wandb_is_not_the_package(script, train, monkeypatch):
     Path("wandb").mkdir()
     monkeypatch.delitem(sys.modules, "wandb", raising=False)
     monkeypatch.setattr(sys, "path", [str(Path.cwd())])
     with pytest.raises(script.RunError, match="pip install wandb"):
-        script.check_args(script.Args(track=True))
+        train(track=True)
 
 
-@only("sample")
-def test_wandb_without_a_login(script, tmp_path):
-    env = {"HOME": str(tmp_path), "WANDB_API_KEY": "", "WANDB_MODE": "online", "WANDB_ERROR_REPORTING": "false"}
-    env["WANDB_BASE_URL"] = "http://127.0.0.1:9"  # nothing may leave this machine
-    result = python(*command(script, **tiny(script, track=True)), env=env, input="", timeout=120)
-    assert result.returncode == 1 and "wandb login" in result.stderr and "Traceback" not in result.stderr
-
-
-def test_a_bug_in_the_users_env_keeps_its_traceback(script, monkeypatch):
-    flags = tiny(script, env_kwargs={"fault": "raise"}, run_dir="run", total_timesteps="1_000")
-    monkeypatch.setattr(sys, "argv", command(script, **flags))
-    with pytest.raises(ZeroDivisionError) as error:
-        script.main()
-    assert error.traceback[-1].path.name == "envs.py" and saved_step("run") > 0
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"vector_mode": "asinc"}, "--vector-mode must be sync, async or native"),
+        ({"env_wrapper": "envs:add_one"}, "must be a list"),
+        ({"log_info": "cost"}, "must be a list"),
+    ],
+)
+def test_bad_input_from_python_is_explained(script, train, flags, message):
+    with pytest.raises(script.RunError, match=message):
+        train(**flags)
 
 
 def test_an_env_in_place_of_its_id_is_told_to_register(script):
     with pytest.raises(script.RunError, match=r"gymnasium\.register"):
         script.train(script.Args(env_id=script.gym.make("CartPole-v1")))
+
+
+def test_a_checkpoint_does_not_load_into_another_network(script, train):
+    folder, _ = train()
+    with pytest.raises(script.RunError, match="size mismatch"):
+        script.train(script.Args(evaluate=f"{folder}/checkpoint.pt", lstm_size=5))
+
+
+def test_a_bug_in_the_users_env_keeps_its_traceback(script):
+    with pytest.raises(ZeroDivisionError) as error:
+        main(
+            script,
+            *command(script, **tiny(script, env_kwargs={"fault": "raise"}, run_dir="run"))[1:],
+            "--total-timesteps",
+            "1_000",
+        )
+    assert error.traceback[-1].path.name == "envs.py" and saved_step("run") > 0

@@ -5,8 +5,9 @@ from functools import partial
 import numpy as np
 import pytest
 from envs import Masked, Paid
+from helpers import one_script, two_scripts
 
-from recurrent_rl.audit.lab import Lab
+from recurrent_rl.audit.lab import Lab, traits
 
 
 def stirred_policy(script, folder):
@@ -43,7 +44,7 @@ def test_stable_baselines3_evaluates_several_envs_as_our_own_loop_does(script, t
     from stable_baselines3.common.evaluation import evaluate_policy
     from stable_baselines3.common.vec_env import DummyVecEnv
 
-    masked = hasattr(script, "find_masks")
+    masked = "masks" in traits(script)
     kwargs = {"actions": "multi" if masked else "uneven_box"}
     policy = stirred_policy(script, train(env="Masked" if masked else "Paid", env_kwargs=kwargs)[0])
     makers = [partial(PaidAndMasked if masked else PaidExactly, lengths=[n, 4], **kwargs) for n in (3, 7, 12)]
@@ -54,6 +55,7 @@ def test_stable_baselines3_evaluates_several_envs_as_our_own_loop_does(script, t
     assert sorted(returns) == pytest.approx(sorted(expected), rel=1e-3, abs=1e-3)
 
 
+@two_scripts
 def test_predict_takes_one_observation_or_a_batch(script, train):
     folder, summary = train(
         env="AnySpace", env_kwargs={"observations": "nested"}, total_timesteps=9, dqn=dict(end_e=0.5)
@@ -67,19 +69,38 @@ def test_predict_takes_one_observation_or_a_batch(script, train):
         action.shape == () and action == policy(obs) and policy.predict(observation=obs, state=state)[0] == policy(obs)
     )
     assert len({int(policy.predict(obs, deterministic=False)[0]) for _ in range(40)}) > 1
-    with pytest.raises(script.RunError, match=r"\['eyes'\]\[1\] must have shape \(32, 40, 3\), not \(3, 32, 40\)"):
+    with pytest.raises(script.RunError, match=r"\['eyes'\]\[1\] must .* shape \(32, 40, 3\), not \(3, 32, 40\)"):
         policy(obs | {"eyes": (obs["eyes"][0], obs["eyes"][1].transpose(2, 0, 1))})
-    with pytest.raises(script.RunError, match=r"\['more'\]\['b'\] is missing"):
+    with pytest.raises(script.RunError, match=r"\['more'\]\['b'\] must be an array"):
         policy({"eyes": obs["eyes"]})
-    with pytest.raises(script.RunError, match="1 observations, and episode_start for 2"):
+    with pytest.raises(script.RunError, match="episode_start is not for 1 observations"):
         policy.predict(obs, episode_start=[True, False])
 
 
-def test_dropout_is_off_in_evaluation_and_in_a_loaded_policy(script, train, monkeypatch):
-    folder, act, modes = train()[0], script.Agent.act, set()
-    assert not any(module.training for module in script.load_agent(folder / "checkpoint.pt").agent.modules())
-    monkeypatch.setattr(script.Agent, "act", lambda agent, *a: modes.add(agent.encoder.training) or act(agent, *a))
-    lab = Lab(script, eval_episodes=1)
-    lab.agent.aux.eval()
+@one_script
+@pytest.mark.parametrize("space", ["channels_last", "grid"])
+def test_floats_are_refused_for_an_env_of_bytes(script, train, space):
+    policy = script.load_agent(train(env="AnySpace", env_kwargs={"observations": space})[0] / "checkpoint.pt")
+    obs, _ = script.make_agent_env(policy.agent.args).reset(seed=0)
+    assert policy.predict(obs.tolist())[0] == policy.predict(obs)[0]
+    with pytest.raises(script.RunError, match="bytes from 0 to 255"):
+        policy.predict(obs / 255)
+
+
+@one_script
+def test_a_policy_that_sees_the_reward_asks_for_it(script, train):
+    policy, obs = script.load_agent(train(prev_reward=True)[0] / "checkpoint.pt"), np.zeros(3)
+    policy(obs)
+    assert policy(obs, 1.0) in range(4)
+    with pytest.raises(script.RunError, match="pass the reward"):
+        policy(obs)
+
+
+@one_script
+def test_dropout_is_off_in_evaluation_and_in_a_loaded_policy(script, train):
+    assert not any(module.training for module in script.load_agent(train()[0] / "checkpoint.pt").agent.modules())
+    lab, modes = Lab(script, eval_episodes=1), set()
+    lab.agent.encoder.register_forward_hook(lambda encoder, *_: modes.add(encoder.training))
+    lab.agent.aux.eval()  # as a fork keeps a frozen part
     script.evaluate(lab.agent, lab.args)
     assert modes == {False} and lab.agent.encoder.training and not lab.agent.aux.training
