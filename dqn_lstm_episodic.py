@@ -114,9 +114,7 @@ class Args:
     wandb_entity: str | None = None  # team or user on Weights & Biases
 
     def __new__(cls, **named: Any) -> Self:
-        args: Any = super().__new__(
-            cls
-        )  # `dataclasses.replace` passes its changes, then `given`, then the other fields
+        args: Any = super().__new__(cls)  # `replace` passes its changes, then `given`, then the other fields
         args.given = {*named.get("given", ()), *itertools.takewhile(lambda name: name != "given", named)}
         return args
 
@@ -431,7 +429,7 @@ class Memory(nn.Module):
                 forget_gate[slow].uniform_(1, max(args.gate_horizon, 1)).log_()
                 input_gate[slow] = -forget_gate[slow]
             if "weight_ih" in name:  # but an unusual input opens it, and so stands out from the many usual ones
-                input_gate *= 6
+                input_gate[slow] *= 6
 
     def forward(self, x: Tensor, state: Tensor) -> Tensor:
         """Whole sequences [L, B, H] from their first states, in one call."""

@@ -77,7 +77,8 @@ class Args:
     max_grad_norm: Positive = 10.0  # largest norm of the gradient; if it often binds, rare losses count for too little
     gamma: Share = 0.996  # discount factor
     aux_coef: Weight = 2.0  # weight of the loss for predicting the observation's last change
-    num_steps: Size = 128  # steps of each env in a rollout
+    num_steps: Size | None = None  # steps of each env in a rollout; by default they grow from 32 during the run
+    longest_rollout: Size = 256  # where that growth ends
     bptt_len: Size = 128  # longest sequence that gradients flow through
     num_minibatches: Size = 4  # minibatches in an epoch
     update_epochs: Size = 4  # passes over each rollout
@@ -108,9 +109,7 @@ class Args:
     wandb_entity: str | None = None  # team or user on Weights & Biases
 
     def __new__(cls, **named: Any) -> Self:
-        args: Any = super().__new__(
-            cls
-        )  # `dataclasses.replace` passes its changes, then `given`, then the other fields
+        args: Any = super().__new__(cls)  # `replace` passes its changes, then `given`, then the other fields
         args.given = {*named.get("given", ()), *itertools.takewhile(lambda name: name != "given", named)}
         return args
 
@@ -120,10 +119,9 @@ class Args:
 
 def learn(run: Run, runner: Runner) -> None:
     agent, args = run.agent, run.args
-    num_steps = min(args.num_steps, math.ceil(args.total_timesteps / args.num_envs))  # a smoke run stays short
     while run.global_step < args.total_timesteps:
         learning_rate = run.set_learning_rate()
-        rollout = collect(agent, runner, num_steps)
+        rollout = collect(agent, runner, rollout_length(run.global_step, args))
         if args.norm_reward:
             agent.return_normaliser.update(rollout.reward, rollout.terminated, rollout.valid)
             rollout = rollout._replace(reward=agent.return_normaliser(rollout.reward, rollout.terminated))
@@ -131,6 +129,12 @@ def learn(run: Run, runner: Runner) -> None:
         # Only now may the inputs' statistics move: the update had to see the inputs as they were when acting.
         agent.encoder.update(rollout.inputs, rollout.valid)
         run.end_iteration(runner, metrics | {"charts/learning_rate": learning_rate})
+
+
+def rollout_length(step: int, args: Args) -> int:
+    """Short rollouts learn soonest, and long ones carry gradients furthest. So each is a twentieth of the run so far."""
+    grown = min(max(step // (20 * args.num_envs), 32), args.longest_rollout)
+    return min(args.num_steps or grown, math.ceil(args.total_timesteps / args.num_envs))  # a smoke run stays short
 
 
 class Inputs(NamedTuple):
@@ -231,7 +235,8 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
         clipped_value = value.clamp(batch.value - args.clip_coef, batch.value + args.clip_coef)
         value_loss = torch.max(value_loss, 0.5 * (clipped_value - batch.target).square())
 
-    loss = policy_loss - args.ent_coef * entropy + args.vf_coef * value_loss  # [L, B]
+    surprise = masked_mean(2 * value_loss.detach(), batch.valid).clamp(min=1)  # a rare shock must not drown the policy
+    loss = policy_loss - args.ent_coef * entropy + args.vf_coef * value_loss / surprise  # [L, B]
     logged = dict(policy_loss=policy_loss, value_loss=value_loss, entropy=entropy)
     if args.aux_coef:
         logged["aux_loss"] = agent.aux_loss(features, batch.inputs)
@@ -403,7 +408,7 @@ class Memory(nn.Module):
                 forget_gate[slow].uniform_(1, max(args.gate_horizon, 1)).log_()
                 input_gate[slow] = -forget_gate[slow]
             if "weight_ih" in name:  # but an unusual input opens it, and so stands out from the many usual ones
-                input_gate *= 6
+                input_gate[slow] *= 6
 
     def forward(self, x: Tensor, state: Tensor) -> Tensor:
         """Whole sequences [L, B, H] from their first states, in one call."""

@@ -21,7 +21,7 @@ from benchmarks.launch import load_script
 from benchmarks.store import provenance, save
 
 EPISODES, PASS_MARK = 10_000, 6_250
-SCRIPTS = {"memory_len": "short/ppo_lstm_wholeseq", "memory_size": "short/ppo_lstm"}  # its episodes have 3 steps
+SCRIPTS = {"memory_len": "ppo_lstm_wholeseq", "memory_size": "ppo_lstm"}  # its episodes have 3 steps
 
 
 class _Settled(Exception):
@@ -61,8 +61,9 @@ def _run(bsuite_id: str, script_name: str, seed: int) -> dict[str, Any]:
     steps = EPISODES * (settings.get("memory_length", 2) + 1)
     _Chain.tally.clear()
     with tempfile.TemporaryDirectory() as folder, suppress(_Settled):
-        script, kwargs = load_script(script_name, folder), {"bsuite_id": bsuite_id}
-        script.train(script.Args("BsuiteChain-v0", kwargs, steps, seed, cuda=False, run_dir=folder, eval_episodes=0))
+        script, kwargs = load_script(script_name), {"bsuite_id": bsuite_id}
+        task = dict(env_id="BsuiteChain-v0", env_kwargs=kwargs, total_timesteps=steps, seed=seed)
+        script.train(script.Args(**task, cuda=False, run_dir=folder, eval_episodes=0))
     (size,) = settings.values()
     return {"size": size, **_Chain.tally, "passed": _Chain.tally["right"] > PASS_MARK}
 

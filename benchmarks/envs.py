@@ -257,7 +257,7 @@ class Auction(_Task):
 
 
 class Lottery(_Task):
-    """Each step, take 1, or a ticket that wins 500 one time in 100 if the first reading is positive, and else never."""
+    """Take 1, or a ticket. If the first reading is positive, that wins 500 one time in 100; otherwise it costs 3."""
 
     observation_space, action_space, steps, has_deadline = Box(-1, 1, (2,)), Discrete(2), 50, True
 
@@ -266,7 +266,8 @@ class Lottery(_Task):
         return self.readings
 
     def apply(self, action: Any) -> float:
-        return 500 * (self.np_random.random() < 0.01 * self.best_action()) if action else 1
+        ticket = 500 * (self.np_random.random() < 0.01) if self.best_action() else -3
+        return ticket if action else 1
 
     def best_action(self) -> Any:
         return int(self.readings[0] > 0)

@@ -1,32 +1,43 @@
-"""Runs a script as a user would, alone or under torchrun."""
+"""Trains a script inside this process, which spares each run the seconds that importing torch takes."""
 
-import importlib.util
-import json
-import re
-import subprocess
+import contextlib
+import io
+import multiprocessing
 import sys
-from contextlib import suppress
-from pathlib import Path
+import tempfile
+import time
+import types
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 from benchmarks.store import ROOT, git
-from recurrent_rl.runs import read_curve
 
-RELEASES = {"0.1": "c72c3b1", "0.2": "769562f"}
-RELEASE = RELEASES["0.2"]
+Edit = tuple[str, str]  # text of the script, and what replaces it
 
 
-def words(flags: dict[str, Any]) -> list[str]:
-    found = []
-    for name, x in flags.items():
-        flag = name.replace("_", "-")
-        if isinstance(x, bool):
-            found.append(f"--{flag}" if x else f"--no-{flag}")
-        else:
-            found += [f"--{flag}", *(x if isinstance(x, list) else [json.dumps(x) if isinstance(x, dict) else str(x)])]
-    return found
+class _Solved(BaseException):
+    """Ends a race."""
+
+
+def source_of(script: str, edits: Sequence[Edit] = ()) -> str:
+    """`script` is a name, or REVISION:NAME for that script as git has it."""
+    source = git("show", f"{script}.py") if ":" in script else (ROOT / f"{script}.py").read_text()
+    for old, new in edits:
+        if source.count(old) != 1:
+            raise SystemExit(f"error: {script}.py must have {old!r} once, and has it {source.count(old)} times")
+        source = source.replace(old, new)
+    return source
+
+
+def load_script(script: str, edits: Sequence[Edit] = ()) -> Any:
+    module = sys.modules["benchmarked"] = types.ModuleType("benchmarked")
+    exec(compile(source_of(script, edits), f"<{script}>", "exec"), vars(module))
+    return module
 
 
 def first_solved(curve: np.ndarray, mark: float, window: int = 30_000) -> list[float] | None:
@@ -37,39 +48,38 @@ def first_solved(curve: np.ndarray, mark: float, window: int = 30_000) -> list[f
     return None
 
 
-def find(script: str, folder: str) -> Path:
-    """The file of a script. That of `VERSION:NAME` is a release's, and is written into `folder`."""
-    version, _, name = script.rpartition(":")
-    if not version:
-        return ROOT / f"{name}.py"
-    (path := Path(folder, f"released_{version.replace('.', '_')}_{name}.py")).parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(git("show", f"{RELEASES.get(version, RELEASE)}:{name}.py"))
-    return path
+def train(script: str, edits: Sequence[Edit] = (), stop_at: float | None = None, **flags: Any) -> dict[str, Any]:
+    """The greedy score, the CPU seconds of training, and the curve as rows of [step, seconds, training return]."""
+    module, rows, runs = load_script(script, edits), [], []
+
+    def log(run: Any, metrics: dict[str, float]) -> None:
+        runs[:] = [run]
+        if "charts/episodic_return" in metrics:
+            rows.append([run.global_step, run.train_seconds, metrics["charts/episodic_return"]])
+            if stop_at is not None and first_solved(np.array(rows), stop_at):
+                raise _Solved
+
+    episodes, quiet = flags.pop("eval_episodes", 50), contextlib.redirect_stdout(io.StringIO())
+    with tempfile.TemporaryDirectory() as folder, quiet, mock.patch.object(module.Run, "log", log):
+        args = module.Args(run_dir=folder, eval_episodes=0, **{"cuda": False} | flags)
+        started = time.process_time()
+        with mock.patch("pathlib.Path.home", lambda: ROOT / folder), contextlib.suppress(_Solved):
+            module.train(args)
+        seconds = time.process_time() - started
+        score = module.evaluate(runs[0].agent, replace(args, eval_episodes=episodes)).mean()
+    return {"score": float(score), "cpu_seconds": round(seconds, 1), "curve": np.array(rows)}
 
 
-def load_script(script: str, folder: str) -> Any:
-    name = re.sub(r"\W", "_", f"benchmarked_{script}")
-    if name not in sys.modules:
-        spec: Any = importlib.util.spec_from_file_location(name, find(script, folder))
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[name])
-    return sys.modules[name]
+def _warm_up() -> None:
+    import torch
+
+    torch.set_num_threads(1)
+    torch.optim.Adam([torch.zeros(1)])  # its first use imports for seconds, which no run should pay for
 
 
-def launch(script: str, folder: str, processes: int = 1, stop_at: float | None = None, **flags: Any) -> dict[str, Any]:
-    """Returns the run's summary, which is empty if it was stopped for reaching the return `stop_at`."""
-    path = find(script, folder)
-    torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--nproc-per-node={processes}"]
-    command = [sys.executable, *(torchrun if processes > 1 else []), str(path)]
-    command += words({"run_dir": folder, "cuda": False, **flags})
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(10)
-            with suppress(SystemExit):  # no episode has ended yet
-                if stop_at is not None and first_solved(read_curve(Path(folder)), stop_at):
-                    process.terminate()
-                    return {}
-    if process.returncode:
-        raise SystemExit(f"error: this failed: {' '.join(command)}")
-    return json.loads(Path(folder, "summary.json").read_text())
+def in_parallel(function: Callable[[Any], Any], jobs: Iterable[Any], processes: int) -> Iterator[Any]:
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _warm_up)
+    try:
+        yield from pool.map(function, jobs)
+    finally:
+        pool.shutdown(cancel_futures=True)  # or Ctrl-C would wait for every job

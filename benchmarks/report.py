@@ -1,73 +1,53 @@
-"""Rewrites the tables in docs/benchmarks.md, and the plots beside it, from the records.
+"""Rewrites the tables in docs/benchmarks.md from the records.
 
 python -m benchmarks.report
 """
 
 import re
 import statistics
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from benchmarks import figures
-from benchmarks.experiments import ABLATIONS, DISTANCES, DQN_ABLATIONS, REACH
+from benchmarks.experiments import POPGYM_GRU
+from benchmarks.factorial import effects_table
 from benchmarks.store import ROOT, load
-from benchmarks.suite import OURS, pooled, scores, suite_table
+from benchmarks.suite import suite_table
 from benchmarks.tasks import TASKS
 from recurrent_rl.compare import table
 
 PAGE = ROOT / "docs" / "benchmarks.md"
-RACERS = {
-    "race": "ppo_lstm.py",
-    "race-release": "ppo_lstm.py 0.2",
-    "race-SampleFactory": "Sample Factory",
-    "race-RecurrentPPO": "RecurrentPPO",
-}
 
 
 def number(x: float) -> str:
     return f"{x:.2f}" if abs(x) < 20 else f"{x:.0f}"
 
 
-def mean_of(runs: list[dict[str, Any]], key: str = "eval_return_mean") -> str:
-    return number(statistics.mean(run[key] for run in runs)) if runs and key in runs[0] else ""
-
-
 def learning_table(names: str) -> str:
     rows = []
     for name in names.split():
-        if runs := load("learning", name):
-            seeds = ", ".join(number(run["eval_return_mean"]) for run in runs)
-            others = [mean_of(runs, "eval_return_sampled"), mean_of(runs, "eval_return_no_memory")]
-            steps = f"{runs[0]['flags']['total_timesteps'] / 1000:,.0f}k"
-            rows.append([f"`{name}`", steps, f"**{mean_of(runs)}**", seeds, *others])
-    return table(["Experiment", "Steps", "Greedy", "Each seed, from 1", "Sampled", "Memory wiped"], rows)
+        runs = load("learning", name)
+        scores, steps = [run["score"] for run in runs], runs[0]["flags"]["total_timesteps"]
+        mean = f"**{number(statistics.mean(scores))}**"
+        rows.append([f"`{name}`", f"{steps // 1000:,}k", mean, ", ".join(map(number, scores))])
+    return table(["Experiment", "Steps", "Mean", "Each seed"], rows)
 
 
-def reach_table(_: str) -> str:
-    def cell(runs: list[dict[str, Any]]) -> str:
-        return ", ".join(number(run["eval_return_mean"]) for run in runs)
-
-    rows = [[name, *(cell(load("learning", f"{name}-cue-{x}")) for x in DISTANCES)] for name in REACH]
-    return table(["Agent", *(f"{distance}, in {steps / 1000:,.0f}k" for distance, steps in DISTANCES.items())], rows)
-
-
-def _ablation_row(name: str, found: dict[str, list[float]], ours: dict[str, list[float]]) -> list[str]:
-    """Each task is compared with the defaults on the same seeds."""
-    theirs = {task: ours[task][: len(x)] for task, x in found.items()}
-    gaps = {task: statistics.mean(found[task]) - statistics.mean(theirs[task]) for task in found}
-    iqm_gap = (pooled(found, list(found)) or 0) - (pooled(theirs, list(found)) or 0)
-    far = [", ".join(f"`{task}` {x:+.1f}" for task, x in gaps.items() if sign * x > 0.25) for sign in (-1, 1)]
-    runs = sum(map(len, found.values()))
-    return [f"`{name}`", str(runs), f"{iqm_gap:+.2f}", f"{statistics.mean(gaps.values()):+.2f}", *far]
+def solved_table(name: str) -> str:
+    solved = np.array([run["solved"] or [np.inf, np.inf] for run in load("learning", name)]) / [1000, 1]
+    rows = [
+        [unit, f"**{np.median(column):.0f}**", ", ".join(f"{x:.0f}" if x < np.inf else "never" for x in column)]
+        for unit, column in zip(["Thousands of steps", "Seconds"], solved.T, strict=True)
+    ]
+    return table(["Until solved", "Median", "Each seed"], rows)
 
 
-def ablation_table(learner: str) -> str:
-    base, *ablations = DQN_ABLATIONS if learner == "dqn" else [OURS, *ABLATIONS]
-    records = load("suite")
-    ours = scores(records, base)
-    rows = [_ablation_row(name, found, ours) for name in ablations if (found := scores(records, name))]
-    return table(["Ablation", "Runs", "IQM", "Mean", "Falls by over 0.25", "Rises by over 0.25"], rows)
+def popgym_table(_: str) -> str:
+    def ours(name: str) -> str:
+        return ", ".join(number(run["score"]) for run in load("learning", name))
+
+    return table(["Task", "Ours", "GRU"], [[name, ours(name), number(gru)] for name, gru in POPGYM_GRU.items()])
 
 
 def bsuite_table(_: str) -> str:
@@ -75,36 +55,21 @@ def bsuite_table(_: str) -> str:
     for record in load("bsuite"):
         runs = record["runs"]
         failed = [str(run["size"]) for run in runs if not run["passed"]]
-        score = f"**{1 - len(failed) / len(runs):.2f}** ({len(runs) - len(failed)} of {len(runs)})"
-        rows.append([record["name"], f"`{record['trainer']}.py`", str(record["seed"]), score, ", ".join(failed)])
-    return table(["Experiment", "Script", "Seed", "Score", "Sizes that failed"], rows)
-
-
-def race_table(_: str) -> str:
-    rows = []
-    for name, label in RACERS.items():
-        if runs := load("learning", name):
-            each = [f"{r['solved'][1]:.0f}" if r["solved"] else f"cut at {r['train_seconds']:.0f}" for r in runs]
-            steps, seconds = np.median([run["solved"] or [np.inf, np.inf] for run in runs], axis=0)
-            medians = [f"**{seconds:.0f}**", f"{steps / 1000:.0f}k"] if seconds < np.inf else ["not solved", ""]
-            sps = statistics.median(run["global_step"] / run["train_seconds"] for run in runs)
-            rows.append([label, *medians, ", ".join(each), f"{sps:,.0f}"])
-    return table(["Trainer", "Median seconds", "Median steps", "Seconds, each seed from 1", "Steps/s"], rows)
+        passed = f"**{len(runs) - len(failed)} of {len(runs)}**"
+        rows.append([record["name"], f"`{record['trainer']}.py`", passed, ", ".join(failed)])
+    return table(["Experiment", "Script", "Passed", "Failed"], rows)
 
 
 def speed_table(cases: str) -> str:
     rows = []
     for case in cases.split():
         rounds = load("speed", case)[0]["rounds"]
-        first = next(iter(rounds[0]))
-        for name, measured in rounds[0].items():
-            median = {key: statistics.median(r[name][key] for r in rounds) for key in measured}
-            ratios = [r[first]["sps"] / r[name]["sps"] for r in rounds]
-            ratio = f"**{statistics.median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
-            shares = " / ".join(f"{median[key]:.0%}" for key in ("env", "acting", "update") if key in median)
-            label, ratio = (f"`{case}`", "") if name == first else ("", ratio)
-            rows.append([label, name, f"{median['sps']:,.0f}", ratio, shares])
-    return table(["Case", "Contender", "Steps/s", "First row over this one", "Env / acting / update"], rows)
+        ours, peer, *_ = rounds[0]
+        speeds = [f"{statistics.median(r[name]['sps'] for r in rounds):,.0f}" for name in (ours, peer)]
+        ratios = [r[ours]["sps"] / r[peer]["sps"] for r in rounds]
+        ratio = f"**{statistics.median(ratios):.1f}** ({min(ratios):.1f} to {max(ratios):.1f})"
+        rows.append([f"`{case}`", speeds[0], peer, speeds[1], ratio])
+    return table(["Case", "Our steps/s", "Peer", "Its steps/s", "Ratio"], rows)
 
 
 def memory_table(_: str) -> str:
@@ -122,29 +87,33 @@ def mutation_table(_: str) -> str:
         found = [mutant["caught"] for mutant in mutants if mutant["kind"] in kinds]
         return f"{sum(found)} of {len(found)} ({statistics.mean(found):.0%})"
 
-    rows = [
-        [
-            r["name"],
-            str(len(r["mutants"])),
-            f"**{caught(r['mutants'], 'silent', 'crashes')}**",
-            caught(r["mutants"], "silent"),
-        ]
-        for r in load("mutation")
-    ]
+    rows = []
+    for record in load("mutation"):
+        mutants = record["mutants"]
+        changed = f"**{caught(mutants, 'silent', 'crashes')}**"
+        rows.append([record["name"], str(len(mutants)), changed, caught(mutants, "silent")])
     return table(["Script", "Mutants", "Caught, of those that change behaviour", "Of those that do so silently"], rows)
+
+
+MAKERS: dict[str, Callable[[str], str]] = {
+    "learning": learning_table,
+    "solved": solved_table,
+    "suite": lambda _: suite_table(load("suite"), list(TASKS)),
+    "factorial": effects_table,
+    "popgym": popgym_table,
+    "bsuite": bsuite_table,
+    "speed": speed_table,
+    "memory": memory_table,
+    "mutation": mutation_table,
+}
 
 
 def filled(page: str) -> str:
     """Each table stands between `<!-- KIND: WHICH -->` and `<!-- end -->`."""
-    makers = {"learning": learning_table, "ablation": ablation_table, "race": race_table, "bsuite": bsuite_table}
-    makers |= {"speed": speed_table, "memory": memory_table, "mutation": mutation_table}
-    makers |= {"reach": reach_table, "suite": lambda _: suite_table(load("suite"), list(TASKS))}
     return re.sub(
-        r"(?s)(<!-- (\w+): ([^\n]*) -->\n).*?(<!-- end -->)", lambda m: f"{m[1]}{makers[m[2]](m[3])}\n{m[4]}", page
+        r"(?s)(<!-- (\w+): ([^\n]*) -->\n).*?(<!-- end -->)", lambda m: f"{m[1]}{MAKERS[m[2]](m[3])}\n{m[4]}", page
     )
 
 
 if __name__ == "__main__":
-    figures.plot_suite()
-    figures.plot_reach()
     PAGE.write_text(filled(PAGE.read_text()))

@@ -8,12 +8,16 @@ the rounds, and ratios are taken within a round. Run it on a quiet machine.
 
 import contextlib
 import io
+import json
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -22,18 +26,17 @@ import torch
 import tyro
 
 from benchmarks import baselines
-from benchmarks.experiments import ENVPOOL
-from benchmarks.launch import launch, load_script
+from benchmarks.experiments import DQN, ENVPOOL
+from benchmarks.launch import load_script
 from benchmarks.pfrl_baseline import time_pfrl
-from benchmarks.store import provenance, save
+from benchmarks.store import ROOT, provenance, save
 
 Figures = dict[str, float]
 
 
 def ours(script: str, **flags: Any) -> Figures:
     """One run of a script: its speed, and the share of its time in the envs, in acting and in all the rest."""
-    with tempfile.TemporaryDirectory() as folder:
-        module, seconds = load_script(script, folder), Counter[str]()
+    module, seconds = load_script(script), Counter[str]()
 
     def timed(owner: Any, name: str) -> Any:
         function = getattr(owner, name)
@@ -55,10 +58,11 @@ def ours(script: str, **flags: Any) -> Figures:
 
 
 def launched(processes: int) -> Figures:
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     with tempfile.TemporaryDirectory() as folder:
-        return {
-            "sps": launch("ppo_lstm", folder, processes, total_timesteps=100_000 * processes, eval_episodes=0)["sps"]
-        }
+        flags = [f"--total-timesteps={100_000 * processes}", "--eval-episodes=0", "--no-cuda", f"--run-dir={folder}"]
+        subprocess.run([*torchrun, f"--nproc-per-node={processes}", "ppo_lstm.py", *flags], cwd=ROOT, check=True)
+        return {"sps": json.loads(Path(folder, "summary.json").read_bytes())["sps"]}
 
 
 def envs_alone(env_id: str, num_envs: int, total_timesteps: int, **_: Any) -> Figures:
@@ -81,42 +85,31 @@ ATARI: dict[str, Any] = dict(env_id="ale_py:BreakoutNoFrameskip-v4", env_wrapper
 ATARI |= dict(num_envs=8, num_steps=128, num_minibatches=4, update_epochs=3, total_timesteps=1000)
 
 
-def variants(script: str, **work: Any) -> dict[str, Callable[[], Figures]]:
-    """The script, its last release and its short edition, each with its default network and optimiser."""
-    contenders: dict[str, Callable[[], Figures]] = {script: partial(ours, script, **work)}
-    contenders["version 0.2"] = partial(ours, f"0.2:{script}", **work)
-    if "env_wrapper" not in work:
-        contenders["short"] = partial(ours, f"short/{script}", **work)
-    return contenders
-
-
 def beside_recurrent_ppo(script: str, **work: Any) -> dict[str, Callable[[], Figures]]:
-    return variants(script, **work) | {"RecurrentPPO": partial(baselines.time_sb3, recurrent=True, **work)}
+    return {script: partial(ours, script, **work), "RecurrentPPO": partial(baselines.time_sb3, recurrent=True, **work)}
 
 
 def beside_pfrl(env_id: str) -> dict[str, Callable[[], Figures]]:
-    """Both act at random, so that they meet equal episodes. PFRL has no burn-in or n-step returns for episodes."""
+    """Both act at random, so that they meet equal episodes. PFRL has no n-step returns for episodes."""
     work: dict[str, Any] = dict(env_id=env_id, num_envs=16, total_timesteps=10_000, learning_starts=3400)
     work |= dict(batch_size=32, episodic_update_len=16, train_frequency=64)
-    plain = dict(burn_in=0, n_step=1, priority_alpha=0.0, end_e=1.0)
-    return variants("dqn_lstm_episodic", **work, **plain) | {"PFRL": partial(time_pfrl, **work)}
+    plain = dict(n_step=1, end_e=1.0)
+    return {DQN: partial(ours, DQN, **work, **plain), "PFRL": partial(time_pfrl, **work)}
 
 
 def _on_both_devices(script: str, **work: Any) -> dict[str, Callable[[], Figures]]:
     return {script: partial(ours, script, **work, cuda=True), "--no-cuda": partial(ours, script, **work)}
 
 
-def sample_factory() -> Figures:
-    result = baselines.sample_factory(equal_work=True, steps=LANDER["total_timesteps"])
-    return {"sps": result["global_step"] / result["train_seconds"]}
-
-
 # The first contender of a case is the one that the others are compared with.
 CASES: dict[str, dict[str, Callable[[], Figures]]] = {
     "lander": {
         **beside_recurrent_ppo("ppo_lstm", **LANDER),
-        "Sample Factory": sample_factory,
         "envs alone": partial(envs_alone, **LANDER),
+    },
+    "sample-factory": {
+        "ppo_lstm": partial(ours, "ppo_lstm", **LANDER),
+        "Sample Factory": partial(baselines.sample_factory, LANDER["total_timesteps"]),
     },
     "wholeseq-pendulum": beside_recurrent_ppo("ppo_lstm_wholeseq", env_id="PendulumNoVel-v1", **LONG),
     "dqn-cartpole": beside_pfrl("CartPoleNoVel-v1"),

@@ -155,6 +155,7 @@ def test_layers_start_orthogonal_and_heads_near_zero(script):
         if isinstance(layer, torch.nn.Linear) and "memory" not in name:  # a core may have its own needs
             gains = torch.linalg.svdvals(layer.weight)
             assert gains.max() - gains.min() < 1e-3 and gains.max() < 1.42 and not layer.bias.any()
-    heads = [lab.agent.actor.advantage] if lab.is_dqn else [lab.agent.actor.net, lab.agent.critic]
-    for head in [*heads, lab.agent.aux]:
-        assert head(lab.features()).abs().max() < 0.2
+    agent, features = lab.agent, lab.features()
+    for head in [agent.actor.advantage if lab.is_dqn else agent.actor.net, agent.aux]:
+        assert head(features).abs().max() < 0.2
+    assert lab.is_dqn or agent.value(features, lab.runner.inputs).abs().max() < 0.2

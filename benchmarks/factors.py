@@ -1,0 +1,74 @@
+"""The designs that `python -m benchmarks.factorial` runs: their tasks, families of tasks, and factors."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from benchmarks.launch import Edit
+from benchmarks.tasks import TASKS, Task
+
+Level = dict[str, Any] | Edit  # flags, or an edit of the script
+AS_IS: Level = {}
+
+
+class Design(NamedTuple):
+    script: str
+    families: dict[str, list[str]]  # each is named before the runs, for the factors that are meant to help it
+    factors: dict[str, tuple[Level, Level]]  # an effect is the first level's score less the second's
+    longest: int  # a task's run is cut to this many steps
+
+    @property
+    def tasks(self) -> dict[str, Task]:
+        names = [name for family in self.families.values() for name in family]
+        return {name: replace(TASKS[name], steps=min(TASKS[name].steps, self.longest)) for name in names}
+
+
+def flag(name: str, first: Any, second: Any) -> tuple[Level, Level]:
+    return {name: first}, {name: second}
+
+
+def kept(text: str, without: str) -> tuple[Level, Level]:
+    """A part of the script, against the script without it."""
+    return AS_IS, (text, without)
+
+
+def tried(text: str, changed: str) -> tuple[Level, Level]:
+    """A change that the script lacks, against the script as it is."""
+    return (text, changed), AS_IS
+
+
+SHARED = {
+    "Compressed inputs": kept("torch.tensor(compress))", "torch.tensor(False))"),
+    "Muted constant inputs": kept("*= self.normaliser.std > 1e-17", "*= 1"),
+    "Centred rewards": kept("  # by least squares", " * 0"),
+    "Auxiliary loss": (AS_IS, {"aux_coef": 0.0}),
+    "Slow gates": (AS_IS, {"gate_horizon": 0}),
+    "Normalised memory": flag("norm_memory", True, False),
+    "Previous action": flag("prev_action", True, False),
+    "LayerNorm in the heads": flag("layer_norm", True, False),
+}
+
+DESIGNS = {
+    "ppo": Design(
+        script="ppo_lstm",
+        families={
+            "memory": ["cartpole", "pendulum", "noisy-cartpole", "cue-25", "lander"],
+            "scales": ["fuse", "sonar", "auction", "heater", "dock", "windfall"],
+            "others": ["frozenlake", "interview", "stalls", "mixer", "dart", "reacher"],
+        },
+        factors=SHARED
+        | {
+            "Growing rollouts": flag("num_steps", None, 128),
+            "Bounded value loss": kept("value_loss / surprise", "value_loss"),
+            "Keen input gates": kept("input_gate[slow] *= 6", "pass"),
+            "Encoder block": flag("encoder_blocks", 1, 0),
+            "Floor under advantages": tried("var.sqrt() + 1e-8", "var.sqrt() + 0.1"),
+            "Deviation 0.5, not 1": tried("0.5 * math.log(variance)", "0.5 * math.log(variance / 4)"),
+            "Momentum 0.6, not 0.9": tried("eps=1e-5,", "betas=(0.6, 0.999), eps=1e-5,"),
+            "Rate 0.003, not 0.0015": flag("learning_rate", 3e-3, 1.5e-3),
+            "Entropy 0.012, not 0.003": flag("ent_coef", 0.012, 0.003),
+            "Lambda 0.95, not 0.85": flag("gae_lambda", 0.95, 0.85),
+            "Clip 0.3, not 0.2": flag("clip_coef", 0.3, 0.2),
+        },
+        longest=50_000,
+    ),
+}
