@@ -132,7 +132,7 @@ def learn(run: Run, runner: Runner) -> None:
 
 
 def rollout_length(step: int, args: Args) -> int:
-    """Short rollouts learn soonest, and long ones carry gradients furthest. So each is a twentieth of the run so far."""
+    """Short rollouts learn soonest, and long ones carry gradients far. So each is a twentieth of the run so far."""
     grown = min(max(step // (20 * args.num_envs), 32), args.longest_rollout)
     return min(args.num_steps or grown, math.ceil(args.total_timesteps / args.num_envs))  # a smoke run stays short
 
