@@ -85,8 +85,8 @@ class Args:
     learning_starts: Count | None = None  # random steps first; by default 5,000, or a quarter of the run or the replay
     train_frequency: Steps = 64  # env steps of each process between updates
     target_network_frequency: Steps = 64  # env steps of each process between updates of the target network
-    tau: Share = 0.1  # how far the target network moves in each of its updates; 1 copies
-    batch_size: Size = 4  # windows in an update; more are drawn if they are short, to hold as many steps
+    tau: Share = 0.2  # how far the target network moves in each of its updates; 1 copies
+    batch_size: Size = 4  # windows in an update; more are drawn if they are short
     episodic_update_len: Size | None = 128  # consecutive steps of an episode in a window; None takes episodes whole
     n_step: Size = 10  # steps of real rewards in a target
     reward_scale: Positive | None = None  # factor on the rewards, in place of their normalisation
@@ -147,12 +147,12 @@ def learn(run: Run, runner: Runner) -> None:
                     log.append(update(agent, run.optimizer, replay, args))
                 for _ in range(times_due(args.target_network_frequency * processes, before, step)):
                     update_target(agent, args.tau)
-        newest = to_device(
-            replay.read(*np.ogrid[max(first_time, replay.oldest) : replay.time, : args.num_envs]), runner.state.device
-        )
+        times, envs = np.ogrid[max(first_time, replay.oldest) : replay.time, : args.num_envs]
+        newest = to_device(replay.read(times, envs), runner.state.device)
         agent.encoder.update(newest.inputs, newest.valid)
         agent.target.encoder.brightest.copy_(agent.encoder.brightest)
-        agent.return_normaliser.update(newest.reward, newest.terminated, newest.valid)
+        counts = newest.valid & (~newest.explored | (epsilon > 0.5))  # or rare random blunders would set the unit
+        agent.return_normaliser.update(newest.reward, newest.terminated, counts)
         # Before the first update no loss is logged, since a 0 would be a lie.
         run.end_iteration(runner, averages(log) | {"charts/learning_rate": learning_rate, "charts/epsilon": epsilon})
 
@@ -223,7 +223,8 @@ class Replay:
         t, env = t[chosen], env[chosen]
         ahead = t + np.arange(longest)[:, None]
         length = np.logical_and.accumulate(valid[ahead % self.rows, env] & (ahead < self.time - 1)).sum(0)
-        count = round(args.batch_size * longest / max(length.mean(), 1))
+        typical = np.average(length, weights=length + 1e-9)  # of the window that a step lies in
+        count = round(args.batch_size * longest / max(typical, 1))
         return t[:count], env[:count], length[:count]
 
     def sample(self) -> Batch:
@@ -257,11 +258,8 @@ def td_targets(batch: Batch, value: Tensor, args: Args) -> Tensor:
 
 def dqn_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor], Tensor]:
     """The loss of a batch, the means to log, and each trained step's TD error."""
-    scaled = (
-        batch.reward * args.reward_scale
-        if args.reward_scale
-        else agent.return_normaliser(batch.reward, batch.terminated)
-    )
+    normalised = agent.return_normaliser(batch.reward, batch.terminated)
+    scaled = batch.reward * args.reward_scale if args.reward_scale else normalised
     features = agent(batch.inputs, batch.state[0], batch.present)
     q = agent.actor(features, batch.inputs)  # [L, B, K, choices]
     with torch.no_grad():  # double Q-learning: the agent picks the action, and the target network values it
@@ -270,6 +268,8 @@ def dqn_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
         target = td_targets(batch._replace(reward=scaled.float()), value, args)
     taken = q.gather(-1, batch.action[..., None]).mean((-2, -1))
     loss = nn.functional.huber_loss(taken, target, reduction="none", delta=args.huber_delta or math.inf)  # [L, B]
+    # A large value need only be right in proportion. The weight ignores the target, so the mean is still what fits.
+    loss = loss / (1 + agent.actor.compress * taken.detach().square())
     logged = dict(td_loss=loss, q_values=taken)
     if args.aux_coef:
         logged["aux_loss"] = agent.aux_loss(features, batch.inputs)
@@ -455,6 +455,7 @@ class DuelingActor(nn.Module):
     def __init__(self, features: int, sizes: np.ndarray, args: Args) -> None:
         super().__init__()
         self.end_e = args.end_e
+        self.compress = nn.Buffer(torch.tensor(True))  # the heads give asinh(Q), so a disaster fits beside small pay
         self.allowed = nn.Buffer(torch.arange(sizes.max()) < torch.tensor(sizes)[:, None])
         self.advantage = head(features, self.allowed.numel(), 0.01, args)
         self.value = head(features, 1, 0.01, args)
@@ -464,7 +465,8 @@ class DuelingActor(nn.Module):
         advantage = self.advantage(features).unflatten(-1, self.allowed.shape)
         mean = torch.where(legal, advantage, 0).sum(-1, keepdim=True) / legal.sum(-1, keepdim=True)
         # With the factor, the value takes up a rise in all Q-values sooner than the usual action's advantage can.
-        return torch.where(legal, 10 * self.value(features)[..., None] + advantage - mean, -math.inf)
+        q = 10 * self.value(features)[..., None] + advantage - mean
+        return torch.where(legal, torch.where(self.compress, q.clamp(-30, 30).sinh(), q), -math.inf)
 
     def choose(self, features: Tensor, inputs: Inputs, noise: np.ndarray, epsilon: float) -> Tensor:
         scores = self.advantage(features).unflatten(-1, self.allowed.shape)  # ranked as the Q-values are

@@ -3,9 +3,9 @@
     python -m benchmarks.factorial ppo --pairs 100
     python -m benchmarks.factorial dqn --pairs 0        # only prints the effects of the pairs that are recorded
 
-Each pair of runs takes the next task and seed, and draws a level for each factor, which its second run mirrors. The task
-and the seed cancel in their difference, which is regressed on the levels. Each pair is recorded as it ends, so the command
-can be stopped, and given again to go on. To start afresh, delete the design's lines from the results.
+Each pair of runs takes the next task and seed, and draws a level for each factor, which its second run mirrors. The
+task and the seed cancel in their difference, which is regressed on the levels. Each pair is recorded as it ends, so the
+command can be stopped, and given again to go on. To start afresh, delete the design's lines from the results.
 """
 
 import random

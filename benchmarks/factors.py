@@ -71,4 +71,18 @@ DESIGNS = {
         },
         longest=50_000,
     ),
+    "dqn": Design(
+        script="dqn_lstm_episodic",
+        families={"memory": ["cartpole", "cue-25", "noisy-cartpole"], "scales": ["fuse", "windfall", "heater", "sonar"]}
+        | {"others": ["frozenlake"]},
+        factors=SHARED
+        | {
+            "Compressed values": kept("torch.tensor(True))", "torch.tensor(False))"),
+            "Unit from greedy steps": kept(" & (~newest.explored | (epsilon > 0.5))", ""),
+            "Value head times 10": kept("10 * self.value", "self.value"),
+            "Targets cut at random actions": kept("torch.where(batch.explored, value, target)", "target"),
+            "Held random actions": flag("explore_len", 5, 1),
+        },
+        longest=25_000,
+    ),
 }
