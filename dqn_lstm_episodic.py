@@ -70,7 +70,7 @@ class Args:
     gate_horizon: Count = 1000  # longest time scale of the LSTM's gates at the start, in steps; 0 for zero biases
     slow_share: Share = 0.5  # share of the LSTM's units that get such a time scale
     encoder_blocks: Few = 0  # residual blocks after the encoder's linear layer
-    layer_norm: bool = True  # normalise the hidden layer of each head
+    layer_norm: bool = False  # normalise the hidden layer of each head
     norm_memory: bool = True  # normalise the LSTM's output, so that a faint, old memory can be read
     norm_obs: bool = True  # compress the observations, and standardise them with a running mean and deviation
     prev_action: bool = True  # give the agent its previous action as an input
@@ -303,7 +303,8 @@ def discounted_sum(x: Tensor, discount: Tensor) -> Tensor:
 
 
 def make_optimizer(parameters: list[nn.Parameter], args: Args) -> torch.optim.Optimizer:
-    return torch.optim.Adam(parameters, args.learning_rate, eps=1e-5, fused=True)
+    betas = (0.6, 0.999)  # the data change every few steps, so the usual momentum of 0.9 would push on stale ones
+    return torch.optim.Adam(parameters, args.learning_rate, betas, eps=1e-5, fused=True)
 
 
 def optimise(optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float, weight: float = 1.0) -> Tensor:

@@ -65,15 +65,15 @@ class Args:
     lstm_size: Size = 64  # units in the LSTM and in each other layer
     lstm_layers: Few = 1  # stacked LSTM layers; 0 leaves the memory out
     gate_horizon: Count = 10_000  # longest time scale of the LSTM's gates at the start, in steps; 0 for zero biases
-    slow_share: Share = 0.5  # share of the LSTM's units that get such a time scale
+    slow_share: Share = 1.0  # share of the LSTM's units that get such a time scale
     encoder_blocks: Few = 0  # residual blocks after the encoder's linear layer
-    layer_norm: bool = True  # normalise the hidden layer of each head
+    layer_norm: bool = False  # normalise the hidden layer of each head
     norm_memory: bool = True  # normalise the LSTM's output, so that a faint, old memory can be read
     norm_obs: bool = True  # compress the observations, and standardise them with a running mean and deviation
     prev_action: bool = True  # give the agent its previous action as an input
     prev_reward: bool = False  # give the agent the previous reward as an input
 
-    learning_rate: Weight = 2e-3  # Adam's learning rate
+    learning_rate: Weight = 2.5e-3  # Adam's learning rate
     anneal_lr: bool = True  # lower the learning rate linearly to 0
     max_grad_norm: Positive = 10.0  # largest norm of the gradient; if it often binds, rare losses count for too little
     gamma: Share = 0.996  # discount factor
@@ -82,7 +82,7 @@ class Args:
     longest_rollout: Size = 2048  # where that growth ends, and so the longest sequence that gradients flow through
     num_minibatches: Size = 4  # minibatches in an epoch
     update_epochs: Size = 4  # passes over each rollout
-    gae_lambda: Share = 0.9  # lambda of generalised advantage estimation
+    gae_lambda: Share = 0.93  # lambda of generalised advantage estimation
     norm_reward: bool = True  # take the level and the unit out of the rewards
     norm_adv: bool = True  # standardise the advantages, over the whole rollout
     clip_coef: Positive = 0.2  # how far the probability ratio may move from 1
@@ -247,8 +247,7 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
         clipped_value = value.clamp(batch.value - args.clip_coef, batch.value + args.clip_coef)
         value_loss = torch.max(value_loss, 0.5 * (clipped_value - batch.target).square())
 
-    surprise = masked_mean(2 * value_loss.detach(), batch.valid).clamp(min=1)  # a rare shock must not drown the policy
-    loss = policy_loss - args.ent_coef * entropy + args.vf_coef * value_loss / surprise  # [L, B]
+    loss = policy_loss - args.ent_coef * entropy + args.vf_coef * value_loss  # [L, B]
     logged = dict(policy_loss=policy_loss, value_loss=value_loss, entropy=entropy)
     if args.aux_coef:
         logged["aux_loss"] = agent.aux_loss(features, batch.inputs)
@@ -292,7 +291,8 @@ def check_replay(log_ratio: Tensor, tolerance: float) -> float:
 
 
 def make_optimizer(parameters: list[nn.Parameter], args: Args) -> torch.optim.Optimizer:
-    return torch.optim.Adam(parameters, args.learning_rate, eps=1e-5, fused=True)
+    betas = (0.6, 0.999)  # the data change every few steps, so the usual momentum of 0.9 would push on stale ones
+    return torch.optim.Adam(parameters, args.learning_rate, betas, eps=1e-5, fused=True)
 
 
 def optimise(optimizer: torch.optim.Optimizer, loss: Tensor, max_norm: float, weight: float = 1.0) -> Tensor:

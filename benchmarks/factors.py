@@ -8,6 +8,7 @@ from benchmarks.tasks import TASKS, Task
 
 Level = dict[str, Any] | Edit  # flags, or an edit of the script
 AS_IS: Level = {}
+KNOWN = TASKS | {"cue-100": replace(TASKS["cue-25"], steps=150_000, env_kwargs={"distance": 100})}
 
 
 class Design(NamedTuple):
@@ -19,7 +20,7 @@ class Design(NamedTuple):
     @property
     def tasks(self) -> dict[str, Task]:
         names = [name for family in self.families.values() for name in family]
-        return {name: replace(TASKS[name], steps=min(TASKS[name].steps, self.longest)) for name in names}
+        return {name: replace(KNOWN[name], steps=min(KNOWN[name].steps, self.longest)) for name in names}
 
 
 def flag(name: str, first: Any, second: Any) -> tuple[Level, Level]:
@@ -36,6 +37,7 @@ def tried(text: str, changed: str) -> tuple[Level, Level]:
     return (text, changed), AS_IS
 
 
+MOMENTUM, KEEN = kept("(0.6, 0.999)", "(0.9, 0.999)"), kept("input_gate[slow] *= 6", "pass")
 SHARED = {
     "Compressed inputs": kept("torch.tensor(compress))", "torch.tensor(False))"),
     "Muted constant inputs": kept("*= self.normaliser.std > 1e-17", "*= 1"),
@@ -58,18 +60,28 @@ DESIGNS = {
         factors=SHARED
         | {
             "Growing rollouts": flag("num_steps", None, 128),
-            "Bounded value loss": kept("value_loss / surprise", "value_loss"),
-            "Keen input gates": kept("input_gate[slow] *= 6", "pass"),
+            "Bounded value loss": tried(
+                "* value_loss", "* value_loss / masked_mean(2 * value_loss.detach(), batch.valid).clamp(min=1)"
+            ),
+            "Keen input gates": KEEN,
             "Encoder block": flag("encoder_blocks", 1, 0),
             "Floor under advantages": tried("var.sqrt() + 1e-8", "var.sqrt() + 0.1"),
             "Deviation 0.5, not 1": tried("0.5 * math.log(variance)", "0.5 * math.log(variance / 4)"),
-            "Momentum 0.6, not 0.9": tried("eps=1e-5,", "betas=(0.6, 0.999), eps=1e-5,"),
+            "Momentum 0.6, not 0.9": MOMENTUM,
             "Rate 0.003, not 0.0015": flag("learning_rate", 3e-3, 1.5e-3),
             "Entropy 0.012, not 0.003": flag("ent_coef", 0.012, 0.003),
             "Lambda 0.95, not 0.85": flag("gae_lambda", 0.95, 0.85),
             "Clip 0.3, not 0.2": flag("clip_coef", 0.3, 0.2),
         },
         longest=50_000,
+    ),
+    # The parts that are there for tasks which the short runs above cannot learn.
+    "ppo-long": Design(
+        script="ppo_lstm",
+        families={"lander": ["lander"], "cue-100": ["cue-100"]},
+        factors={name: SHARED[name] for name in ("Auxiliary loss", "Normalised memory", "Previous action")}
+        | {"Keen input gates": KEEN},
+        longest=150_000,
     ),
     "dqn": Design(
         script="dqn_lstm_episodic",
@@ -81,6 +93,7 @@ DESIGNS = {
             "Unit from greedy steps": kept(" & (~newest.explored | (epsilon > 0.5))", ""),
             "Value head times 10": kept("10 * self.value", "self.value"),
             "Targets cut at random actions": kept("torch.where(batch.explored, value, target)", "target"),
+            "Momentum 0.6, not 0.9": MOMENTUM,
             "Held random actions": flag("explore_len", 5, 1),
         },
         longest=25_000,

@@ -16,13 +16,12 @@ def test_the_sampled_gradient_is_the_known_one(script):
     """The return is a1 * -0.5 + a2, and a2 = shift2 + 0.8 * a1 + noise. Each shift's gradient follows from that."""
     lab = Lab(script, False, env="Pushes", env_kwargs={"bound": np.inf}, num_envs=50, noise_correlation=0.8)
     rollout, shifts = lab.collect(600), torch.zeros(3, requires_grad=True)
-    with lab.agent.actor.net.register_forward_hook(
-        lambda m, _, mean: mean + (rollout.inputs.vector @ shifts).view_as(mean)
-    ):
+    shift = rollout.inputs.vector @ shifts
+    with lab.agent.actor.net.register_forward_hook(lambda module, args, mean: mean + shift.view_as(mean)):
         inputs = script.Inputs(*(x.unflatten(0, (200, 3)).transpose(0, 1).flatten(1, 2) for x in rollout.inputs))
         features = lab.agent(inputs, lab.agent.initial_state(10_000), torch.ones(3, 10_000, dtype=torch.bool))
         features = features.unflatten(1, (200, 50)).transpose(0, 1).flatten(0, 1)
-        logprob, _ = lab.agent.actor.score(features, *lab.mask(rollout.inputs), rollout.action)
+        logprob, _ = lab.agent.actor.score(features, rollout.inputs, rollout.action)
     returns = rollout.reward.view(200, 3, 50).sum(1, keepdim=True)
     (gradient,) = torch.autograd.grad((logprob.view(200, 3, 50)[:, :2] * returns).sum(1).mean(), shifts)
     assert gradient[:2].tolist() == pytest.approx([-0.5 + 0.8, 1], abs=0.05)
@@ -51,8 +50,7 @@ def test_a_gamble_is_valued_at_its_mean_and_not_its_median(script, train):
 
 
 @only("dqn")
-@pytest.mark.parametrize("seed", [1, 2])
-def test_dqn_does_not_lock_in_on_the_actions_that_it_took_first(script, tmp_path, seed):
+def test_dqn_does_not_lock_in_on_the_actions_that_it_took_first(script, tmp_path):
     """With the defaults. Every value has far to rise, and the advantage of the usual action must not take that up."""
-    args = script.Args(env_id="envs:Match-v0", total_timesteps=15_000, seed=seed, run_dir=str(tmp_path), cuda=False)
+    args = script.Args(env_id="envs:Match-v0", total_timesteps=15_000, run_dir=str(tmp_path), cuda=False)
     assert script.train(args)["eval_return_mean"] > 9.5

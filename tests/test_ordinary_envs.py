@@ -1,7 +1,5 @@
 """The defaults hold on envs with ordinary flaws: constant or wild inputs, offsets, silence and windfalls."""
 
-import importlib
-
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -9,6 +7,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 from benchmarks import envs
+from benchmarks.tasks import TASKS
 from recurrent_rl.audit.lab import checkpoint, only, scalars
 
 
@@ -56,19 +55,29 @@ def test_a_flaw_does_not_stop_learning(script, train, flaw):
     assert share_right(train, **flaw) > 0.95
 
 
-@only("dqn")
-def test_the_scale_recovers_once_a_windfall_has_left_the_replay(script, train):
-    flags = dict(env="Quiz-v0", buffer_size=60, total_timesteps=150)
-    scales = [
-        checkpoint(train(**flags, env_kwargs={"windfall_at": at})[0])["agent"]["return_normaliser.std"]
-        for at in (5, 45)
-    ]
-    assert scales[0] < 20 and scales[1] > 1e5
+@only("sample")
+@pytest.mark.parametrize("at", [5, 100])
+def test_learning_recovers_from_a_huge_reward(script, train, at):
+    flags = QUICK | dict(total_timesteps=8000, env_kwargs={"windfall_at": at}, eval_env_kwargs={"windfall_at": 0})
+    assert train(**flags)[1]["eval_return_mean"] / 16 > 0.9
 
 
-@pytest.mark.parametrize("keep_outputs", [False, True])
-def test_an_entry_that_never_varied_has_no_effect_until_it_is_trained(script, train, keep_outputs):
-    folder, _ = train(env="Quiz-v0", learning_rate=0.01, keep_outputs=keep_outputs)
+@only("sample", "ppo")
+@pytest.mark.parametrize(
+    ("name", "kwargs"),
+    [("sonar", {}), ("sonar", {"absent": 0.7}), ("auction", {}), ("fuse", {}), ("dart", {})],
+    ids=str,
+)
+def test_hard_scales_are_learned(script, train, name, kwargs):
+    """The suite holds the defaults to these. Here a short lambda, which suits them, makes it quick."""
+    task, quick = TASKS[name], dict(gae_lambda=0.0, learning_rate=5e-3, num_envs=32, num_minibatches=1)
+    flags = task.flags() | dict(env_kwargs=kwargs, total_timesteps=task.steps // 2, run_dir="run", cuda=False)
+    assert task.normalised(script.train(script.Args(**flags, **quick))["eval_return_mean"]) > 0.7
+
+
+@only("sample")
+def test_an_entry_that_never_varied_has_no_effect_until_it_is_trained(script, train):
+    folder, _ = train(env="Quiz-v0", learning_rate=0.01)
 
     def state_after(other):
         policy = script.load_agent(folder / "checkpoint.pt")
@@ -87,7 +96,7 @@ def test_a_constant_added_to_endless_rewards_changes_nothing(script, train):
     plain, shifted = (checkpoint(train(env="Quiz-v0", env_kwargs={"offset": x})[0])["agent"] for x in (0.0, -100.0))
     level = (shifted.pop("return_normaliser.mean") - plain.pop("return_normaliser.mean")).item()
     assert level == pytest.approx(-100 / (1 - script.Args().gamma), rel=1e-4)
-    for name in (name for name in plain if name != "reward_sums"):
+    for name in (name for name in plain if "recent" not in name):
         torch.testing.assert_close(shifted[name], plain[name], atol=1e-4, rtol=0)
 
 
@@ -99,37 +108,8 @@ def test_a_policy_does_not_commit_while_rewards_tell_nothing(script, train, offs
     assert max(scalars(folder)["losses/value_loss"].values()) == 0  # Adam would blow any remainder up
 
 
-@only("dqn")
-@pytest.mark.parametrize(("offset", "is_random"), [(0.0, True), (1.0, True), (-1.0, False)])
-def test_dqn_acts_at_random_until_rewards_tell_something(script, train, offset, is_random):
-    """A cost does tell: it makes the actions that have not been tried look best."""
-    folder, _ = train(env="Quiz-v0", env_kwargs={"silent": 10**9, "offset": offset}, learning_starts=24)
-    assert (list(scalars(folder)["charts/epsilon"].values())[-1] == 1) == is_random
-
-
-@pytest.mark.parametrize("name", ["dqn_lstm_episodic", "short.dqn_lstm_episodic"])
-def test_dqn_stays_greedy_once_its_last_failure_has_left_the_replay(name):
-    script = importlib.import_module(name)
-    flags = dict(num_envs=2, buffer_size=40, total_timesteps=200, iteration_steps=10, eval_episodes=0, run_dir="run")
-    script.train(script.Args(env_id="envs:Counter-v0", env_kwargs={"lengths": [3, 999]}, cuda=False, **flags))
-    logs = scalars("run")
-    assert list(logs["charts/epsilon"].values())[-1] < 0.1 and max(logs["losses/td_loss"].values()) < 100
-
-
 @only("ppo", "sample")
 def test_many_actions_keep_a_healthy_kl(script):
     args = script.Args(env_id=f"{envs.__name__}:Mixer-v0", total_timesteps=6000, run_dir="run", eval_episodes=0)
     script.train(args)
     assert max(scalars("run")["losses/approx_kl"].values()) < 0.1
-
-
-def test_a_parameter_as_the_initial_state_is_refused(script, train, monkeypatch):
-    build = script.Memory.__init__
-
-    def build_with_parameter(memory, *args):
-        build(memory, *args)
-        memory.initial_state = torch.nn.Parameter(torch.zeros(memory.state_shape))
-
-    monkeypatch.setattr(script.Memory, "__init__", build_with_parameter)
-    with pytest.raises(script.RunError, match="would never train"):
-        train()

@@ -32,3 +32,14 @@ def test_agents_that_come_and_go_are_trained_once_an_epoch(script, train, monkey
     _, summary = train(**flags, num_envs=6, update_epochs=3)
     assert sorted(trained_tags(calls)) == sorted(Shifts.acted_on * 3)
     assert summary["global_step"] == len(Shifts.acted_on)
+
+
+@only("ppo")
+def test_rollouts_grow_unless_their_length_is_given(script):
+    def lengths(**flags):
+        args = script.Args(num_envs=10, longest_rollout=200, **flags)
+        return [script.rollout_length(step, args) for step in (0, 20_000, 900_000)]
+
+    assert lengths() == [32, 100, 200]
+    assert lengths(num_steps=500) == [500] * 3
+    assert lengths(total_timesteps=95)[0] == 10

@@ -3,12 +3,13 @@
 import re
 import statistics
 
+import numpy as np
 import pytest
 import torch
 from sb3_contrib import RecurrentPPO
 
-from benchmarks import baselines, report, store, suite
-from benchmarks.experiments import DISTANCES, EXPERIMENTS, REACH
+from benchmarks import baselines, launch, report, store, suite
+from benchmarks.experiments import EXPERIMENTS, POPGYM_GRU
 from benchmarks.tasks import TASKS
 
 
@@ -19,12 +20,12 @@ def test_the_tables_are_those_that_the_records_give():
 
 def test_every_record_is_shown():
     rows = " ".join(re.findall(r"<!-- learning: (.*) -->", report.PAGE.read_text())).split()
-    shown = {*rows, *report.RACERS, *(f"{name}-cue-{distance}" for name in REACH for distance in DISTANCES)}
+    shown = {*rows, *POPGYM_GRU}
     assert {record["name"] for record in store.load("learning")} <= shown <= EXPERIMENTS.keys()
 
 
 def test_the_readmes_claim_is_the_recorded_one():
-    scores = [run["eval_return_mean"] for run in store.load("learning", "short-lander")]
+    scores = [run["score"] for run in store.load("learning", "lander")]
     readme = " ".join((store.ROOT / "README.md").read_text().split())
     assert f"mean score of {statistics.mean(scores):.0f} over seeds 1 to {len(scores)}" in readme
 
@@ -38,41 +39,31 @@ def test_records_have_their_experiments_flags_and_no_seed_is_left_out(kind):
             if kind == "suite":
                 assert record["steps"] == TASKS[record["task"]].steps, name
             else:
-                assert (record["trainer"], record["flags"]) == EXPERIMENTS[name], name
+                assert (record["trainer"], record["flags"]) == EXPERIMENTS[name][:2], name
 
 
 def test_the_suite_pools_tasks_by_their_middle_half():
-    names = list(TASKS)[:4]
-    records = [
-        {"trainer": suite.OURS, "task": name, "score": task.random + share * (task.reference - task.random)}
-        for name, task, share in zip(names, TASKS.values(), [9.0, 0.2, -5.0, 0.6], strict=False)
-    ]
-    assert suite.pooled(suite.scores(records, suite.OURS), names) == pytest.approx(0.4)
-    assert suite.pooled(suite.scores(records[:3], suite.OURS), names) is None
-    assert f"-5.00, `{names[2]}`" in suite.suite_table(records, names)
+    found = {"a": [9.0], "b": [0.1, 0.3], "c": [-5.0], "d": [0.6]}
+    assert suite.pooled(found, list(found)) == pytest.approx((0.4, 0.35, 0.45))
 
 
-def test_an_ablation_is_compared_with_the_defaults_on_its_own_tasks_and_seeds():
-    ours = {"a": [1, 1, -9], "b": [0.5, 9], "c": [0.5], "d": [0.2], "not run": [9]}
-    found = {"a": [0, 0.2], "b": [0.5], "c": [0.7], "d": [0.5]}
-    assert report._ablation_row("x", found, ours) == ["`x`", "5", "+0.00", "-0.10", "`a` -0.9", "`d` +0.3"]
+def test_never_reaching_the_cliffs_goal_scores_nothing():
+    cliff = TASKS["cliff"]
+    assert cliff.normalised(-cliff.env_kwargs["max_episode_steps"]) == 0
 
 
-def test_the_spread_of_seeds_is_what_the_page_says():
-    found = suite.scores(store.load("suite"), suite.OURS)
-    names = [name for name, task in TASKS.items() if not task.set_aside]
-    seeds = [suite.pooled({name: [found[name][seed]] for name in names}, names) for seed in range(3)]
-    assert f"seeds differ by over {(max(seeds) - min(seeds)) // 0.1 / 10} in IQM" in " ".join(
-        report.PAGE.read_text().split()
-    )
+def test_a_task_is_solved_by_a_windows_mean_and_not_by_one_good_iteration():
+    curve = np.array([[10, 1, 300], [20, 2, 0], [30, 3, 250], [40, 4, 200], [50, 5, 0]], float)
+    assert launch.first_solved(curve, 200, window=20) == [40, 4]
+    assert launch.first_solved(curve, 230, window=20) is None
 
 
-def test_tuning_never_runs_the_third_that_is_set_aside(monkeypatch):
+def test_tuning_never_runs_what_is_set_aside(monkeypatch):
     jobs = []
-    monkeypatch.setattr(suite, "_run_all", lambda wanted, *_, **__: jobs.extend(wanted) or [])
+    monkeypatch.setattr(suite, "in_parallel", lambda run, wanted, _: jobs.extend(wanted) or [])
     suite.main()
-    assert len({name for name, _ in jobs}) == 2 * len(TASKS) / 3 and min(seed for _, seed in jobs) > 100
-    assert not any(TASKS[name].set_aside for name, _ in jobs)
+    assert {name for name, _ in jobs} == {name for name, task in TASKS.items() if not task.set_aside}
+    assert min(seed for _, seed in jobs) > 100
 
 
 def test_the_suites_shortcut_leaves_recurrent_ppos_learning_as_it_is():

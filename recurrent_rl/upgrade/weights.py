@@ -46,7 +46,7 @@ def load_weights(agent: Any, weights: dict[str, Tensor], job: Job) -> None:
 
 
 def read_inputs_as_before(agent: Any, weights: dict[str, Tensor]) -> None:
-    """Old networks saw observations uncompressed, and pictures divided by 255."""
+    """Old networks saw observations and gave Q-values uncompressed, and saw pictures divided by 255."""
     for name, buffer in agent.named_buffers():
         if name.endswith(".compress"):
             buffer.fill_(False)
