@@ -89,7 +89,7 @@ class Args:
     norm_adv: bool = True  # standardise the advantages, over the whole rollout
     clip_coef: Positive = 0.2  # how far the probability ratio may move from 1
     clip_vloss: bool = False  # clip the value's change too, which can starve the critic
-    ent_coef: Weight = 0.01  # weight of the entropy bonus
+    ent_coef: Weight = 0.005  # weight of the entropy bonus
     vf_coef: Weight = 1.0  # weight of the value loss
     target_kl: Positive | None = None  # end an update after an epoch whose mean KL exceeds this
     noise_correlation: Share = 0.0  # for Box actions, the first share of the previous one in the mean; try 0.97
