@@ -22,7 +22,7 @@ Departures from textbook recurrent DQN (Hausknecht and Stone 2015):
 - Gradients flow through long windows, from stored states (Kapturowski et al. 2019).
 - Double Q-learning, a dueling head and n-step returns (Hessel et al. 2018), cut at a random action (Watkins 1989).
 - A random action is held for several steps (after Dabney et al. 2021).
-- Observations are compressed (after Hafner et al. 2023), then standardised (Engstrom et al. 2020).
+- Q-values and observations are compressed (after Hafner et al. 2023), and the latter standardised.
 - Rewards are centred (after Naik et al. 2024) and scaled, by statistics that forget.
 - An auxiliary head predicts the observation's last change (after Jaderberg et al. 2017).
 - The LSTM's gates start with long time scales (Tallec and Ollivier 2018), and its output is normalised.
@@ -394,9 +394,9 @@ class Encoder(nn.Module):
         for i, cnn in enumerate(self.cnns):
             image = inputs.pixels.split(self.image_sizes, dim=-1)[i]
             code = cnn(image if valid is None else image[valid], self.brightest[i])  # padding is not convolved
-            parts.append(
-                code if valid is None else code.new_zeros(*valid.shape, code.shape[1]).index_put([valid], code)
-            )
+            if valid is not None:
+                code = code.new_zeros(*valid.shape, code.shape[1]).index_put([valid], code)
+            parts.append(code)
         x = self.mix(torch.cat(parts, dim=-1))
         for block in self.blocks:
             x = x + block(x)

@@ -23,6 +23,7 @@ Departures from textbook PPO (Schulman et al. 2017):
 - An auxiliary head predicts the observation's last change (after Jaderberg et al. 2017).
 - The LSTM's gates start with long time scales (Tallec and Ollivier 2018), and its output is normalised.
 - The agent sees its previous action (Wang et al. 2016).
+- Rollouts grow longer during a run (after Smith et al. 2018), and Adam has less momentum than usual.
 """
 
 from __future__ import annotations
@@ -384,9 +385,9 @@ class Encoder(nn.Module):
         for i, cnn in enumerate(self.cnns):
             image = inputs.pixels.split(self.image_sizes, dim=-1)[i]
             code = cnn(image if valid is None else image[valid], self.brightest[i])  # padding is not convolved
-            parts.append(
-                code if valid is None else code.new_zeros(*valid.shape, code.shape[1]).index_put([valid], code)
-            )
+            if valid is not None:
+                code = code.new_zeros(*valid.shape, code.shape[1]).index_put([valid], code)
+            parts.append(code)
         x = self.mix(torch.cat(parts, dim=-1))
         for block in self.blocks:
             x = x + block(x)
