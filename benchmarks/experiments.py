@@ -24,6 +24,7 @@ def cue(script: str, steps: float, seeds: int = 5, **kwargs: int) -> Experiment:
     return run(script, "examples.cue:Cue-v0", steps, seeds, env_kwargs=kwargs, eval_episodes=96)
 
 
+CLIFF: dict[str, Any] = dict(env_kwargs={"max_episode_steps": 100}, eval_episodes=1)
 NO_MEMORY: dict[str, Any] = dict(lstm_layers=0, prev_action=False)
 # Tasks with no part in tuning, and the GRU's score in Morad et al. 2023, which calls PositionOnly "Stateless".
 POPGYM_GRU = {
@@ -38,8 +39,12 @@ POPGYM_GRU = {
 EXPERIMENTS = {
     "lander": run(PPO, LANDER, 1e6, seeds=10),
     "lander-500k": run(PPO, LANDER, 5e5, seeds=10),
-    "dqn-lander": run(DQN, LANDER, 5e5, seeds=3),
-    "cliff": run(PPO, "CliffWalking-v1", 1e5, seeds=3, eval_episodes=1, eval_max_steps=100),
+    "dqn-lander": run(DQN, LANDER, 5e5, seeds=2),
+    "dqn-cartpole": run(DQN, CARTPOLE, 1e5, seeds=3),
+    "cliff-entropy": run(PPO, "CliffWalking-v1", 8e4, seeds=3, ent_coef=0.1, **CLIFF),
+    "dqn-cliff": run(DQN, "CliffWalking-v1", 4e4, seeds=3, **CLIFF),
+    "dqn-windfall": run(DQN, "benchmarks.envs:Windfall-v0", 4e4, seeds=3),
+    "dqn-fuse": run(DQN, "benchmarks.envs:Fuse-v0", 4e4, seeds=3),
     "mountaincar": run(PPO, "MountainCarContinuousNoVel-v0", 1e5, seeds=3, noise_correlation=0.97),
     "cartpole": run(PPO, CARTPOLE, 1e5, seeds=3),
     "cartpole-4-frames": run(PPO, CARTPOLE, 1e5, seeds=3, **NO_MEMORY, frame_stack=4),

@@ -67,7 +67,7 @@ def train(script: str, edits: Sequence[Edit] = (), stop_at: float | None = None,
             module.train(args)
         seconds = time.process_time() - started
         score = module.evaluate(runs[0].agent, replace(args, eval_episodes=episodes)).mean()
-    return {"score": float(score), "cpu_seconds": round(seconds, 1), "curve": np.array(rows)}
+    return {"score": float(score), "cpu_seconds": round(seconds, 1), "curve": np.reshape(rows, (-1, 3))}
 
 
 def _warm_up() -> None:
