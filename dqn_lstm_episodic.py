@@ -25,7 +25,7 @@ Departures from textbook recurrent DQN (Hausknecht and Stone 2015):
 - Q-values and observations are compressed (after Hafner et al. 2023), and the latter standardised.
 - Rewards are centred (after Naik et al. 2024) and scaled, by statistics that forget.
 - An auxiliary head predicts the observation's last change (after Jaderberg et al. 2017).
-- The LSTM's gates start with long time scales (Tallec and Ollivier 2018), and its output is normalised.
+- Some of the LSTM's units start with long time scales (Tallec and Ollivier 2018), and their output is normalised.
 - The agent sees its previous action (Wang et al. 2016).
 """
 
@@ -68,10 +68,10 @@ class Args:
     lstm_size: Size = 64  # units in the LSTM and in each other layer
     lstm_layers: Few = 1  # stacked LSTM layers; 0 leaves the memory out
     gate_horizon: Count = 1000  # longest time scale of the LSTM's gates at the start, in steps; 0 for zero biases
-    slow_share: Share = 0.5  # share of the LSTM's units that get such a time scale
+    slow_share: Share = 0.5  # share of the LSTM's units that are slow, and get such a time scale
     encoder_blocks: Few = 0  # residual blocks after the encoder's linear layer
     layer_norm: bool = False  # normalise the hidden layer of each head
-    norm_memory: bool = True  # normalise the LSTM's output, so that a faint, old memory can be read
+    norm_memory: bool = True  # normalise the slow units' output, so that a faint, old memory can be read
     norm_obs: bool = True  # compress the observations, and standardise them with a running mean and deviation
     prev_action: bool = True  # give the agent its previous action as an input
     prev_reward: bool = False  # give the agent the previous reward as an input
@@ -360,8 +360,9 @@ class Agent(nn.Module):
         return self.features(x, self.memory(x, state), inputs)
 
     def features(self, x: Tensor, output: Tensor, inputs: Inputs) -> Tensor:
-        if self.args.norm_memory:
-            output = torch.layer_norm(output, output.shape[-1:])
+        if self.args.norm_memory:  # a varying divisor would blur the quick units' fine differences, so theirs is fixed
+            slow, quick = output.tensor_split([round(self.args.slow_share * self.args.lstm_size)], dim=-1)
+            output = torch.cat([torch.layer_norm(slow, slow.shape[-1:]), 3 * quick], dim=-1)
         return torch.cat([x, output], dim=-1)
 
     def aux_loss(self, features: Tensor, inputs: Inputs) -> Tensor:

@@ -20,7 +20,7 @@ Departures from textbook PPO (Schulman et al. 2017):
 - Observations are compressed (after Hafner et al. 2023), then standardised (Engstrom et al. 2020).
 - Rewards are centred (after Naik et al. 2024) and scaled, by statistics that forget.
 - An auxiliary head predicts the observation's last change (after Jaderberg et al. 2017).
-- The LSTM's gates start with long time scales (Tallec and Ollivier 2018), and its output is normalised.
+- Some of the LSTM's units start with long time scales (Tallec and Ollivier 2018), and their output is normalised.
 - The agent sees its previous action (Wang et al. 2016).
 - Rollouts grow longer during a run (after Smith et al. 2018), and Adam has less momentum than usual.
 """
@@ -65,10 +65,10 @@ class Args:
     lstm_size: Size = 64  # units in the LSTM and in each other layer
     lstm_layers: Few = 1  # stacked LSTM layers; 0 leaves the memory out
     gate_horizon: Count = 1000  # longest time scale of the LSTM's gates at the start, in steps; 0 for zero biases
-    slow_share: Share = 0.5  # share of the LSTM's units that get such a time scale
+    slow_share: Share = 0.5  # share of the LSTM's units that are slow, and get such a time scale
     encoder_blocks: Few = 0  # residual blocks after the encoder's linear layer
     layer_norm: bool = False  # normalise the hidden layer of each head
-    norm_memory: bool = True  # normalise the LSTM's output, so that a faint, old memory can be read
+    norm_memory: bool = True  # normalise the slow units' output, so that a faint, old memory can be read
     norm_obs: bool = True  # compress the observations, and standardise them with a running mean and deviation
     prev_action: bool = True  # give the agent its previous action as an input
     prev_reward: bool = False  # give the agent the previous reward as an input
@@ -77,18 +77,18 @@ class Args:
     anneal_lr: bool = True  # lower the learning rate linearly to 0
     max_grad_norm: Positive = 10.0  # largest norm of the gradient; if it often binds, rare losses count for too little
     gamma: Share = 0.996  # discount factor
-    aux_coef: Weight = 2.0  # weight of the loss for predicting the observation's last change
+    aux_coef: Weight = 8.0  # weight of the loss for predicting the observation's last change
     num_steps: Size | None = None  # steps of each env in a rollout; by default they grow from 32 during the run
     longest_rollout: Size = 256  # where that growth ends
     bptt_len: Size = 128  # longest sequence that gradients flow through
     num_minibatches: Size = 4  # minibatches in an epoch
     update_epochs: Size = 4  # passes over each rollout
-    gae_lambda: Share = 0.93  # lambda of generalised advantage estimation
+    gae_lambda: Share = 0.95  # lambda of generalised advantage estimation
     norm_reward: bool = True  # take the level and the unit out of the rewards
     norm_adv: bool = True  # standardise the advantages, over the whole rollout
     clip_coef: Positive = 0.2  # how far the probability ratio may move from 1
     clip_vloss: bool = False  # clip the value's change too, which can starve the critic
-    ent_coef: Weight = 0.005  # weight of the entropy bonus
+    ent_coef: Weight = 0.003  # weight of the entropy bonus
     vf_coef: Weight = 1.0  # weight of the value loss
     target_kl: Positive | None = None  # end an update after an epoch whose mean KL exceeds this
     noise_correlation: Share = 0.0  # for Box actions, the first share of the previous one in the mean; try 0.97
@@ -336,8 +336,9 @@ class Agent(nn.Module):
         return self.features(x, self.memory(x, state), inputs)
 
     def features(self, x: Tensor, output: Tensor, inputs: Inputs) -> Tensor:
-        if self.args.norm_memory:
-            output = torch.layer_norm(output, output.shape[-1:])
+        if self.args.norm_memory:  # a varying divisor would blur the quick units' fine differences, so theirs is fixed
+            slow, quick = output.tensor_split([round(self.args.slow_share * self.args.lstm_size)], dim=-1)
+            output = torch.cat([torch.layer_norm(slow, slow.shape[-1:]), 3 * quick], dim=-1)
         return torch.cat([x, output, inputs.previous[..., 1 : 1 + self.carried]], dim=-1)
 
     def value(self, features: Tensor, inputs: Inputs) -> Tensor:

@@ -136,7 +136,7 @@ FAULTS = SMOKE_FAULTS | {
     "a window crosses its episode's end": ([DQN], "their_episode", "valid[ahead % self.rows, env] & ", ""),
     "first steps are never trained": ([DQN], "their_episode", "1 / longest, 1)", "1 / longest, 0)"),
     "first steps are seldom trained": ([DQN], "equally_often", "1 / longest, 1)", "1, 1)"),
-    "short episodes make small batches": ([DQN], "as_many_steps", "longest / max(length.mean(), 1)", "1"),
+    "short episodes make small batches": ([DQN], "as_many_steps", "longest / max(typical, 1)", "1"),
     "overwritten steps are sampled": ([DQN], "longer_than", "integers(self.oldest,", "integers(0,"),
     "the previous action comes from the step's own row": ([DQN], "gives_back_what", "[before, env]", "[rows, env]"),
     "the previous action comes from the last episode": ([DQN], "gives_back_what", " * valid[..., None]", ""),
@@ -219,6 +219,7 @@ FAULTS = SMOKE_FAULTS | {
         "        self.aux = ",
         "        self.memory.spare = nn.Parameter(torch.ones(2))\n        self.aux = ",
     ),
+    "a weight that looks at the target": ([DQN], "still_fit", "taken.detach().square()", "target.square()"),
     "epsilon never falls": ([DQN], "epsilon_follows", "[args.start_e, args.end_e]", "[args.start_e, args.start_e]"),
     "targets run on through random actions": ([DQN], "before_a_random", "where(batch.explored,", "where(~batch.valid,"),
     "a learned initial state that is detached": (

@@ -71,6 +71,8 @@ def convert_settings(old: dict[str, Any], script: Any, job: Job) -> tuple[dict[s
     if "huber_delta" in kept and not old["reward_scale"]:  # it was the largest reward's size, so it cut none short
         retired["huber_delta"] = kept["huber_delta"]
         kept["huber_delta"] = None
+    if old["norm_memory"] and "slow_share" in kept:  # it normalised all units; the share has no other effect by now
+        kept["slow_share"] = 1.0
     return script.settings(script.Args()) | kept, retired
 
 
