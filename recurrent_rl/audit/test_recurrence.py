@@ -107,14 +107,17 @@ def test_every_episode_starts_from_the_same_state(script):
     assert torch.equal(lab.runner.state, lab.first_state.expand_as(lab.runner.state))
 
 
-@needs("--norm-memory")
+@needs("--norm-memory", "--slow-share")
 @ours("Agent.features")
-def test_the_memorys_output_is_normalised(script):
-    """The heads do not see the memory's output with a mean of 0 and a deviation of 1, beside its input."""
-    lab = Lab(script, norm_memory=True)
-    size = lab.args.lstm_size
-    variance, mean = torch.var_mean(lab.features()[:, size : 2 * size], dim=-1, correction=0)
+def test_the_slow_units_output_is_normalised(script):
+    """The heads do not see the slow units with a mean of 0 and a deviation of 1, or the others at a fixed scale."""
+    lab = Lab(script, norm_memory=True, slow_share=0.75)
+    size, output = lab.args.lstm_size, torch.randn(3, lab.args.lstm_size)
+    features = lab.agent.features(torch.zeros(3, size), output, lab.runner.inputs)
+    slow, quick = features[:, size : 2 * size].tensor_split([size * 3 // 4], dim=-1)
+    variance, mean = torch.var_mean(slow, dim=-1, correction=0)
     close(torch.stack([mean, variance - 1]), torch.zeros(2, 3), 1e-2)
+    close(quick, 3 * output[:, size * 3 // 4 :])
 
 
 @needs("--lstm-layers", "--prev-action")
