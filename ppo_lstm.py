@@ -77,18 +77,18 @@ class Args:
     anneal_lr: bool = True  # lower the learning rate linearly to 0
     max_grad_norm: Positive = 10.0  # largest norm of the gradient; if it often binds, rare losses count for too little
     gamma: Share = 0.996  # discount factor
-    aux_coef: Weight = 8.0  # weight of the loss for predicting the observation's last change
+    aux_coef: Weight = 2.0  # weight of the loss for predicting the observation's last change
     num_steps: Size | None = None  # steps of each env in a rollout; by default they grow from 32 during the run
     longest_rollout: Size = 256  # where that growth ends
     bptt_len: Size = 128  # longest sequence that gradients flow through
     num_minibatches: Size = 4  # minibatches in an epoch
     update_epochs: Size = 4  # passes over each rollout
-    gae_lambda: Share = 0.95  # lambda of generalised advantage estimation
+    gae_lambda: Share = 0.93  # lambda of generalised advantage estimation
     norm_reward: bool = True  # take the level and the unit out of the rewards
     norm_adv: bool = True  # standardise the advantages, over the whole rollout
     clip_coef: Positive = 0.2  # how far the probability ratio may move from 1
     clip_vloss: bool = False  # clip the value's change too, which can starve the critic
-    ent_coef: Weight = 0.003  # weight of the entropy bonus
+    ent_coef: Weight = 0.01  # weight of the entropy bonus
     vf_coef: Weight = 1.0  # weight of the value loss
     target_kl: Positive | None = None  # end an update after an epoch whose mean KL exceeds this
     noise_correlation: Share = 0.0  # for Box actions, the first share of the previous one in the mean; try 0.97
@@ -555,7 +555,9 @@ class ReturnNormaliser(nn.Module):
         return 1 - self.gamma * (~terminated).double()
 
     def forward(self, reward: Tensor, terminated: Tensor) -> Tensor:
-        return ((reward - self.mean * self.share(terminated)) / self.std).float()
+        centred = reward - self.mean * self.share(terminated)
+        centred = centred * (centred.abs() > 1e-12 * reward.abs())  # Adam would blow a rounding error up into a signal
+        return (centred / self.std).float()
 
     def update(self, reward: Tensor, terminated: Tensor, valid: Tensor) -> None:
         """Takes the median of the latest iterations [T, N], so that a spike or an early disaster is forgotten."""
@@ -606,8 +608,9 @@ def make_agent_env(args: Args) -> gym.Env:
         env = pkgutil.resolve_name(name)(env)
         require(isinstance(env, gym.Env), f"--env-wrapper {name} must return a gymnasium env")
     if args.frame_stack > 1:
-        if isinstance(space := env.observation_space, gym.spaces.Dict):  # text cannot always be stacked
-            env = gym.wrappers.FilterObservation(env, [key for key in space if find_parts(space[key], [])])
+        leaves = env.observation_space.spaces if isinstance(env.observation_space, gym.spaces.Dict) else {}
+        if len(keys := [key for key in leaves if find_parts(leaves[key], [])]) < len(leaves):
+            env = gym.wrappers.FilterObservation(env, keys)  # text cannot always be stacked
         env = gym.wrappers.TransformObservation(env, copy.deepcopy, env.observation_space)  # it may reuse its arrays
         env = gym.wrappers.FrameStackObservation(env, args.frame_stack)
     return env
@@ -958,7 +961,9 @@ class Scores:
         self.returns += reward
         self.lengths += valid
         for key in self.keys:
-            self.infos += [{f"info/{key}": info.get(key)} for info in itertools.compress(runner.infos, valid)]
+            values = [info[key] for info in itertools.compress(runner.infos, valid) if info.get(key) is not None]
+            require(all(np.asarray(x).dtype.kind in "biuf" for x in values), f"--log-info {key} is not a number")
+            self.infos += [{f"info/{key}": x} for x in values]
         for env in np.flatnonzero(valid != runner.valid).tolist():  # an episode has just ended, or just begun
             info = runner.infos[env]
             report = info["episode"] if isinstance(info.get("episode"), dict) and "r" in info["episode"] else {}
@@ -991,11 +996,13 @@ def play(agent: Agent, args: Args, key: int = 2, memory: bool = True, explore: b
     rendering = {} if film is None else {"render_mode": "rgb_array"}  # some envs refuse the argument
     args = replace(args, env_kwargs=args.env_kwargs | args.eval_env_kwargs | rendering, num_envs=n)
     episodes: list[dict[str, Any]] = []
-    while len(episodes) < args.eval_episodes:  # more than once only if an episode was cut, or a slot stays idle
-        # Each env has a fixed share of the episodes, since taking the first to finish would favour short ones.
-        slots = np.unique([episode["env"] for episode in episodes] or range(n))
-        owed = share = np.bincount(np.resize(slots, args.eval_episodes - len(episodes)), minlength=n)
-        skips = len(episodes) + share.cumsum() - share  # an env may go through a list, so it skips to its own share
+    left = np.zeros(n, int)
+    while (before := len(episodes)) < args.eval_episodes:  # again only if an episode was cut, or a slot stays idle
+        if not left.any():  # each env has a fixed share, since taking the first episodes to end would favour short ones
+            slots = np.unique([episode["env"] for episode in episodes] or range(n))
+            left = np.bincount(np.resize(slots, args.eval_episodes - before), minlength=n)
+            skips = before + left.cumsum() - left  # an env may go through a list, so it skips to its own share
+        owed = share = left
         with apart(agent), open_envs(args, seed := seed_everything(args.seed, key, len(episodes)), skips) as envs:
             runner, waited = Runner(envs, agent, seed), np.zeros(n)
             scores = runner.scores
@@ -1013,6 +1020,8 @@ def play(agent: Agent, args: Args, key: int = 2, memory: bool = True, explore: b
         for env in range(n):
             episodes += [episode for episode in scores.episodes if episode["env"] == env][: share[env]]
         require(episodes, "no evaluation episode began within --eval-max-steps")
+        played = np.bincount([episode["env"] for episode in episodes[before:]], minlength=n)
+        left, skips = (left - played) * (played > 0), skips + played
     return episodes
 
 
@@ -1226,12 +1235,15 @@ class Run:
         say(f"{args.env_id}: {readings}; {self.agent.spaces.action.kind} actions; results in {self.dir}")
 
     def build_agent(self, args: Args, saved: dict[str, Any]) -> Agent:
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False  # acting must round as learning
+        torch.backends.fp32_precision = "ieee"  # no TF32, by the new switch or the old: acting must round as learning
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
         try:  # what would fail in the final evaluation fails now
             spaces = read_spaces(args, saved.get("spaces", ()))
             seed_everything(args.seed)
             agent = Agent(spaces, args)
             if args.capture_video or args.eval_env_kwargs:
+                action = read_spaces(replace(args, env_kwargs=args.env_kwargs | args.eval_env_kwargs)).action
+                require(action.high == spaces.action.high, "--eval-env-kwargs must not change the action space")
                 play(agent, replace(args, eval_episodes=1, eval_max_steps=1), film=[] if args.capture_video else None)
             agent.load_state_dict(saved.get("agent") or all_gather(agent.state_dict())[0])  # machines round differently
         except (gym.error.Error, AttributeError, ImportError, RuntimeError, TypeError, ValueError) as error:
@@ -1289,6 +1301,7 @@ class Run:
                 learn(self, Runner(envs, self.agent, seed))
             finally:
                 self.save()
+        all_gather(None)  # no process goes on before the checkpoint is there
 
     def stop(self, number: int, _: Any = None) -> None:
         self.signal = number
@@ -1429,9 +1442,10 @@ def join_processes(args: Args, cleanup: ExitStack) -> Args:
     cleanup.push(lambda error, *_: None if error and "nccl" in backend else dist.destroy_process_group())  # it may hang
     pattern = "checkpoint.pt" if args.run_dir else f"{run_name(args)}__*/checkpoint.pt"
     for path in sorted(Path(args.run_dir or "runs").glob(pattern), reverse=True) if max(all_gather(restarts)) else []:
-        saved = read(path)
-        if saved["code_hash"] == CODE_HASH and saved["args"] | {"resume": args.resume} == plain(settings(args)):
-            return replace(args, resume=str(path))
+        with suppress(RunError):  # from an older run's file
+            saved = read(path)
+            if saved["code_hash"] == CODE_HASH and saved["args"] | {"resume": args.resume} == plain(settings(args)):
+                return replace(args, resume=str(path))
     return args
 
 
@@ -1488,7 +1502,7 @@ def settings(record: Any) -> dict[str, Any]:
 
 def plain(x: Any, key: Any = "") -> Any:
     """A value as it may be saved or sent. A secret, or an object that would come back as another, is only marked."""
-    x = x.item() if isinstance(x, np.generic) else str(x) if isinstance(x, Path) else x
+    x = x.item() if isinstance(x, np.generic) else x
     if re.search(f"{SECRET}$", str(key)) or (isinstance(x, str) and re.search(rf"{SECRET}=|://[^/\s]*:\S*@", x)):
         return x and UNSAVED
     if type(x) in (list, tuple):

@@ -56,7 +56,7 @@ EXPERIMENTS = {
     "dqn-cue-50-to-100": cue(DQN, 3e5, seeds=3, distance=100, shortest=50),
     "wholeseq-cue-100": cue(WHOLESEQ, 3e5, distance=100),
     "wholeseq-cue-400": cue(WHOLESEQ, 1e6, distance=400),
-    "wholeseq-cue-200-to-400": cue(WHOLESEQ, 1e6, seeds=3, distance=400, shortest=200),
+    "wholeseq-cue-50-to-100": cue(WHOLESEQ, 3e5, seeds=3, distance=100, shortest=50),
     "wholeseq-cue-1000": cue(WHOLESEQ, 3e6, seeds=3, distance=1000),
     **{name: run(PPO, f"popgym:popgym-{name}-v0", 3e5, seeds=1, eval_episodes=96) for name in POPGYM_GRU},
     # Each script on a GPU, with a task that it learns quickly.

@@ -49,12 +49,6 @@ SHARED = {
     "LayerNorm in the heads": flag("layer_norm", True, False),
 }
 
-DQN = {
-    "Compressed values": kept("torch.tensor(True))", "torch.tensor(False))"),
-    "Unit from greedy steps": kept(" & (~newest.explored | (epsilon > 0.5))", ""),
-    "Targets cut at random actions": kept("torch.where(batch.explored, value, target)", "target"),
-    "Held random actions": flag("explore_len", 5, 1),
-}
 
 DESIGNS = {
     "ppo": Design(
@@ -96,19 +90,13 @@ DESIGNS = {
         | {"others": ["frozenlake"]},
         factors=SHARED
         | {
-            "Compressed values": DQN["Compressed values"],
-            "Unit from greedy steps": DQN["Unit from greedy steps"],
+            "Compressed values": kept("torch.tensor(True))", "torch.tensor(False))"),
+            "Unit from greedy steps": kept(" & (~newest.explored | (epsilon > 0.5))", ""),
             "Value head times 10": kept("10 * self.value", "self.value"),
-            "Targets cut at random actions": DQN["Targets cut at random actions"],
+            "Targets cut at random actions": kept("torch.where(batch.explored, value, target)", "target"),
             "Momentum 0.6, not 0.9": MOMENTUM,
-            "Held random actions": DQN["Held random actions"],
+            "Held random actions": flag("explore_len", 5, 1),
         },
         longest=25_000,
-    ),
-    "dqn-long": Design(
-        script="dqn_lstm_episodic",
-        families={"blunders": ["fuse", "cliff"], "control": ["cartpole", "frozenlake"]},
-        factors=DQN,
-        longest=50_000,
     ),
 }

@@ -67,7 +67,7 @@ def test_changes_are_counted_however_short_an_iteration_is_asked_to_be(script, t
 
 
 def test_a_first_reward_that_comes_before_its_scale_is_known_gives_a_bounded_loss(script):
-    lab = Lab(script, env="CartPoleNoVel-v1")
+    lab = Lab(script, False, env="CartPoleNoVel-v1")
     lab.collect(9)
     valid = torch.ones(9, 3, dtype=torch.bool)
     lab.agent.return_normaliser.update(torch.zeros(9, 3, dtype=torch.float64), ~valid, valid)

@@ -26,6 +26,8 @@ _LAYERS = (nn.Linear, nn.Conv2d, nn.LayerNorm, nn.RNNBase, nn.RNNCellBase)
 @torch.no_grad()
 def _stir(agent):
     for module in agent.modules():
+        if hasattr(module, "advantage") and hasattr(module, "compress"):  # large weights would give huge Q-values
+            module.compress.fill_(False)
         for parameter in module.parameters(recurse=False):
             noise = torch.empty_like(parameter).normal_(0, 0.3)
             is_free = isinstance(module, _LAYERS) or not parameter.any()

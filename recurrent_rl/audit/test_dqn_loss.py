@@ -20,13 +20,6 @@ def targets(lab, batch, monkeypatch):
     return calls[-1][1]
 
 
-def uncompress(lab):
-    """Makes the heads give plain Q-values, as in the textbook."""
-    for actor in (lab.agent.actor, lab.target.actor):
-        if hasattr(actor, "compress"):
-            actor.compress.fill_(False)
-
-
 def value_at(lab, online, frozen):
     """The target network's value of the agent's choice, from each one's features for a step."""
     inputs = type(lab.runner.inputs)(*(x[:1].clone() for x in lab.runner.inputs))  # every action is legal
@@ -208,7 +201,6 @@ def test_the_td_term_is_the_huber_loss(script, monkeypatch, delta):
     """The gradient on the Q-values is not that of the Huber loss between the action's value and its target."""
     kwargs = {"lengths": [2, 7], "actions": "multi", "rewards": [0.1, 3]}
     lab = Lab(script, env_kwargs=kwargs, reward_scale=1.0, huber_delta=delta)
-    uncompress(lab)
     lab.collect(16)
     batch = lab.sample()
     q_calls, target_calls = spy(monkeypatch, lab.agent.actor, "forward"), spy(monkeypatch, script, "td_targets")
@@ -227,7 +219,8 @@ def test_the_td_term_is_the_huber_loss(script, monkeypatch, delta):
 @ours("DuelingActor.forward", "dqn_loss")
 def test_large_q_values_are_compressed_and_still_fit_the_mean(script, monkeypatch):
     """The heads do not give asinh(Q), or an error's weight is not 1 / (1 + Q ** 2), whatever its target."""
-    lab = Lab(script, env_kwargs={"lengths": [2, 7], "rewards": [0.1, 30]}, reward_scale=1.0)
+    lab = Lab(script, False, env_kwargs={"lengths": [2, 7], "rewards": [0.1, 30]}, reward_scale=1.0)
+    lab.agent.actor.advantage[-1].bias.data.normal_(0, 2)
     lab.collect(16)
     batch = lab.sample()
     q_calls, target_calls = spy(monkeypatch, lab.agent.actor, "forward"), spy(monkeypatch, script, "td_targets")
@@ -236,7 +229,7 @@ def test_large_q_values_are_compressed_and_still_fit_the_mean(script, monkeypatc
     taken = q.gather(-1, batch.action[..., None])[..., 0, 0]
     expected = (taken - target) / (1 + taken**2) * batch.valid / batch.valid.sum()
     close(torch.autograd.grad(loss, q)[0].sum((-2, -1)), expected.detach())
-    uncompress(lab)
+    lab.agent.actor.compress.fill_(False)
     close(lab.agent.actor(*q_calls[0][0]).sinh(), q)
 
 
@@ -255,7 +248,6 @@ def test_rare_random_actions_do_not_set_the_rewards_unit(script, train, monkeypa
 def test_q_values_are_a_value_plus_centred_advantages(script):
     """Q-values do not average to a multiple of the value head's output over the legal actions."""
     lab = Lab(script, env="Masked", env_kwargs={"actions": "multi"}, num_envs=16)
-    uncompress(lab)
     actor, features = lab.agent.actor, lab.features().detach()
     q = actor(features, lab.runner.inputs)
     legal, value = q.isfinite(), actor.value(features)
