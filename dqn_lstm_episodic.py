@@ -1309,8 +1309,8 @@ class Run:
         say(f"{args.env_id}: {readings}; {self.agent.spaces.action.kind} actions; results in {self.dir}")
 
     def build_agent(self, args: Args, saved: dict[str, Any]) -> Agent:
-        torch.backends.fp32_precision = "ieee"  # no TF32, by the new switch or the old: acting must round as learning
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+        torch.backends.fp32_precision = "ieee"  # type: ignore[attr-defined]
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False  # acting must round as learning
         try:  # what would fail in the final evaluation fails now
             spaces = read_spaces(args, saved.get("spaces", ()))
             seed_everything(args.seed)

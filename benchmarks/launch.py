@@ -50,7 +50,7 @@ def first_solved(curve: np.ndarray, mark: float, window: int = 30_000) -> list[f
 
 def train(script: str, edits: Sequence[Edit] = (), stop_at: float | None = None, **flags: Any) -> dict[str, Any]:
     """The greedy score, the CPU seconds of training, and the curve as rows of [step, seconds, training return]."""
-    module, rows, runs = load_script(script, edits), [], []
+    module, rows, runs = load_script(script, edits), [], list[Any]()
 
     def log(run: Any, metrics: dict[str, float]) -> None:
         runs[:] = [run]

@@ -38,6 +38,7 @@ def test_a_checkpoint_gives_back_the_same_policy(script, train, monkeypatch):
     folder, summary = train(**flags)
     runners = list(dict.fromkeys(args[0] for args, _ in steps))  # of training, then of the greedy evaluation
     acted = [int(args[1]) for args, _ in steps if args[0] is runners[1]]
+    paid = (result[0][0] for args, result in steps[:] if args[0] is runners[1])
     again = script.train(script.Args(evaluate=str(folder / "checkpoint.pt")))
     assert all(again[key] == summary[key] for key in summary if key != "args")
     policy, env, replayed = script.load_agent(folder / "checkpoint.pt"), envs.Paid(**kwargs), []
@@ -46,7 +47,8 @@ def test_a_checkpoint_gives_back_the_same_policy(script, train, monkeypatch):
         policy.reset()
         for _ in range(30):
             replayed.append(policy(obs, reward))
-            obs, reward, *_ = env.step(replayed[-1])
+            obs, reward = env.step(replayed[-1])[0], next(paid)  # the env's own has noise from the global generator
+        next(paid, None)  # the idle step's
     assert replayed == acted[:30] + acted[31:]
 
 
