@@ -35,10 +35,13 @@ def learning_table(names: str) -> str:
 
 
 def solved_table(name: str) -> str:
-    solved = np.array([run["solved"] or [np.inf, np.inf] for run in load("learning", name)]) / [1000, 1]
+    """Seconds are a share of the run's CPU time, since its clock also ran while other processes had the core."""
+    runs = load("learning", name)
+    steps = np.array([run["solved"][0] if run["solved"] else np.inf for run in runs])
+    seconds = steps * [run["cpu_seconds"] / run["flags"]["total_timesteps"] for run in runs]
     rows = [
         [unit, f"**{np.median(column):.0f}**", ", ".join(f"{x:.0f}" if x < np.inf else "never" for x in column)]
-        for unit, column in zip(["Thousands of steps", "Seconds"], solved.T, strict=True)
+        for unit, column in [("Thousands of steps", steps / 1000), ("Seconds, at the run's mean pace", seconds)]
     ]
     return table(["Until solved", "Median", "Each seed"], rows)
 
