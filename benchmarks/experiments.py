@@ -47,6 +47,8 @@ EXPERIMENTS = {
     "dqn-fuse": run(DQN, "benchmarks.envs:Fuse-v0", 4e4, seeds=3),
     "mountaincar": run(PPO, "MountainCarContinuousNoVel-v0", 1e5, seeds=3, noise_correlation=0.97),
     "cartpole": run(PPO, CARTPOLE, 1e5, seeds=3),
+    "mountaincar-128": run(PPO, "MountainCarContinuousNoVel-v0", 1e5, seeds=3, noise_correlation=0.97, num_steps=128),
+    "cartpole-128": run(PPO, CARTPOLE, 1e5, seeds=3, num_steps=128),
     "cartpole-4-frames": run(PPO, CARTPOLE, 1e5, seeds=3, **NO_MEMORY, frame_stack=4),
     "cartpole-no-memory": run(PPO, CARTPOLE, 1e5, seeds=3, **NO_MEMORY),
     "cue-100": cue(PPO, 3e5, distance=100),
