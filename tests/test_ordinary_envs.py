@@ -95,7 +95,7 @@ def test_a_constant_added_to_endless_rewards_goes_into_their_level(script, train
     plain, shifted = (checkpoint(train(env="Quiz-v0", env_kwargs={"offset": x})[0])["agent"] for x in (0.0, -100.0))
     level = (shifted["return_normaliser.mean"] - plain["return_normaliser.mean"]).item()
     assert level == pytest.approx(-100 / (1 - script.Args().gamma), rel=1e-2)
-    assert shifted["return_normaliser.std"] == pytest.approx(plain["return_normaliser.std"], rel=0.3)
+    assert (shifted["return_normaliser.std"] / plain["return_normaliser.std"]).item() == pytest.approx(1, rel=0.3)
 
 
 @only("ppo")

@@ -65,9 +65,10 @@ def test_predict_takes_one_observation_or_a_batch(script, train):
         script.make_agent_env(script.Args(**summary["args"])).reset(),
     )
     action, state = policy.predict(obs)
-    assert (
-        action.shape == () and action == policy(obs) and policy.predict(observation=obs, state=state)[0] == policy(obs)
-    )
+    policy.reset()
+    assert action.shape == () and action == policy(obs)
+    second = policy(obs)
+    assert policy.predict(observation=obs, state=state)[0] == second
     assert len({int(policy.predict(obs, deterministic=False)[0]) for _ in range(40)}) > 1
     with pytest.raises(script.RunError, match=r"\['eyes'\]\[1\] must .* shape \(32, 40, 3\), not \(3, 32, 40\)"):
         policy(obs | {"eyes": (obs["eyes"][0], obs["eyes"][1].transpose(2, 0, 1))})
