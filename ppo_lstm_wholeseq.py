@@ -2,7 +2,7 @@
 # requires-python = ">=3.11"
 # dependencies = [
 #     "gymnasium>=1.3,<2", "gymnasium[box2d]; python_version < '3.14' and platform_machine != 'aarch64'",
-#     "filelock>=3.24", "numpy>=2,<3", "tensorboard>=2.21,<3", "torch>=2.10,<3", "tqdm>=4.66,<5", "tyro>=1.0,<2",
+#     "filelock>=4.0", "numpy>=2,<3", "tensorboard>=2.21,<3", "torch>=2.10,<3", "tqdm>=4.66,<5", "tyro>=1.0,<2",
 # ]
 # ///
 """Recurrent PPO with whole sequences as minibatches, in one file.
