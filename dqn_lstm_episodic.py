@@ -22,7 +22,7 @@ Departures from textbook recurrent DQN (Hausknecht and Stone 2015):
 - Gradients flow through long windows, from stored states (Kapturowski et al. 2019).
 - Double Q-learning, a dueling head and n-step returns (Hessel et al. 2018), cut at a random action (Watkins 1989).
 - A random action is held for several steps (after Dabney et al. 2021).
-- Q-values and observations are compressed (after Hafner et al. 2023), and the latter standardised.
+- Q-values and a copy of the observation are compressed (after Hafner et al. 2023), and observations standardised.
 - Rewards are centred (after Naik et al. 2024) and scaled, by statistics that forget.
 - An auxiliary head predicts the observation's last change (after Jaderberg et al. 2017).
 - Some of the LSTM's units start with long time scales (Tallec and Ollivier 2018), and their output is normalised.
@@ -72,7 +72,7 @@ class Args:
     encoder_blocks: Few = 0  # residual blocks after the encoder's linear layer
     layer_norm: bool = False  # normalise the hidden layer of each head
     norm_memory: bool = True  # normalise the slow units' output, so that a faint, old memory can be read
-    norm_obs: bool = True  # compress the observations, and standardise them with a running mean and deviation
+    norm_obs: bool = True  # standardise the observations, and a compressed copy, with a running mean and deviation
     prev_action: bool = True  # give the agent its previous action as an input
     prev_reward: bool = False  # give the agent the previous reward as an input
 
@@ -198,8 +198,7 @@ class Replay:
         self.rows = args.buffer_size // args.num_envs + 1  # the spare one holds the action before the oldest step
         self.time = self.oldest = 0  # they count the steps of one env, and never wrap
         self.arrays = {"valid": np.zeros((self.rows, args.num_envs), bool)}
-        parts = [part for part in self.spaces.parts if part.kind != "image"]
-        self.is_bit = np.array([part.kind != "real" for part in parts], bool).repeat([sum(x.sizes) for x in parts])
+        self.is_bit = ~self.spaces.is_real
 
     def add(self, step: dict[str, np.ndarray]) -> None:
         del step["previous"]  # the row before tells it
@@ -368,9 +367,9 @@ class Agent(nn.Module):
 
     def aux_loss(self, features: Tensor, inputs: Inputs) -> Tensor:
         """Positions barely move in a step, so reward alone is slow to teach an LSTM to take their difference."""
-        levels, changes = self.encoder.normaliser, self.encoder.change_normaliser
-        is_smooth = changes.std < 0.7 * levels.std[: self.spaces.float_size]  # symbols and noise are left out
-        error = (self.aux(features[1:]) - changes(self.encoder.changes(inputs.vector))) * is_smooth
+        levels, changes, floats = self.encoder.normaliser, self.encoder.change_normaliser, self.spaces.float_size
+        is_smooth = changes.std < 0.7 * levels.std[:floats]  # symbols and noise are left out
+        error = (self.aux(features[1:]) - changes(inputs.vector[..., :floats].diff(dim=0))) * is_smooth
         return nn.functional.pad(error.abs().sum(-1) / self.aux.out_features, (0, 0, 1, 0))  # the first is not known
 
 
@@ -381,18 +380,19 @@ class Encoder(nn.Module):
         super().__init__()
         size = args.lstm_size
         self.norm_obs, self.floats = args.norm_obs, spaces.float_size
-        self.normaliser = Normaliser(spaces.vector_size)
-        self.change_normaliser = Normaliser(spaces.float_size, compress=False)
+        self.reals = nn.Buffer(torch.tensor(np.flatnonzero(spaces.is_real & args.norm_obs)), persistent=False)
+        self.normaliser = Normaliser(width := spaces.vector_size + len(self.reals))
+        self.change_normaliser = Normaliser(spaces.float_size)
         self.brightest = nn.Buffer(torch.zeros(len(spaces.images)))  # so that a map of small ids is no black picture
         self.image_sizes = [math.prod(shape) for shape in spaces.images]
         self.cnns = nn.ModuleList(ImageEncoder(shape, size) for shape in spaces.images)
-        self.mix = linear(spaces.vector_size + spaces.previous_size + size * len(spaces.images), size)
+        self.mix = linear(width + spaces.previous_size + size * len(spaces.images), size, gain=0.7)
         self.blocks = nn.ModuleList(
             nn.Sequential(linear(size, size), nn.ReLU(), linear(size, size, 0.5)) for _ in range(args.encoder_blocks)
         )
 
     def forward(self, inputs: Inputs, valid: Tensor | None = None) -> Tensor:
-        parts = [self.normaliser(inputs.vector) if self.norm_obs else inputs.vector, inputs.previous]
+        parts = [self.normaliser(self.views(inputs.vector)) if self.norm_obs else inputs.vector, inputs.previous]
         for i, cnn in enumerate(self.cnns):
             image = inputs.pixels.split(self.image_sizes, dim=-1)[i]
             code = cnn(image if valid is None else image[valid], self.brightest[i])  # padding is not convolved
@@ -404,15 +404,16 @@ class Encoder(nn.Module):
             x = x + block(x)
         return x
 
-    def changes(self, vector: Tensor) -> Tensor:
-        return self.normaliser.compressed(vector)[..., : self.floats].diff(dim=0)
+    def views(self, vector: Tensor) -> Tensor:
+        """Each number twice: as it is, which tells 90 from 110, and compressed, so that a 9999 drowns no 5."""
+        return torch.cat([vector, vector.index_select(-1, self.reals).asinh()], dim=-1)
 
     def update(self, inputs: Inputs, valid: Tensor) -> None:
         """Moves the statistics of the inputs [T, N, ...]."""
-        self.normaliser.update(inputs.vector[valid])
-        self.change_normaliser.update(self.changes(inputs.vector)[valid[:-1] & valid[1:]])
+        self.normaliser.update(self.views(inputs.vector[valid]))
+        self.change_normaliser.update(inputs.vector[..., : self.floats].diff(dim=0)[valid[:-1] & valid[1:]])
         if self.norm_obs:  # an entry that has never varied is untrained, so it must have no effect when it first does
-            self.mix.weight.detach()[:, : inputs.vector.shape[-1]] *= self.normaliser.std > 1e-17
+            self.mix.weight.detach()[:, : len(self.normaliser.std)] *= self.normaliser.std > 1e-17
         for i, image in enumerate(inputs.pixels.split(self.image_sizes, dim=-1)):
             self.brightest[i].clamp_(min=max(all_gather(image.max().item())))
 
@@ -521,23 +522,19 @@ class ImageEncoder(nn.Module):
 
 
 class Normaliser(nn.Module):
-    """A running mean and deviation, of asinh(x): a reading of 9999 then neither drowns the usual ones nor is lost."""
+    """Standardises by the mean and deviation of all that `update` has been given."""
 
-    def __init__(self, size: int, compress: bool = True) -> None:
+    def __init__(self, size: int) -> None:
         super().__init__()
-        self.compress = nn.Buffer(torch.tensor(compress))
         self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
         self.mean = nn.Buffer(torch.zeros(size))
         self.std = nn.Buffer(torch.ones(size))
 
-    def compressed(self, x: Tensor) -> Tensor:
-        return torch.where(self.compress, x.asinh(), x)
-
     def forward(self, x: Tensor) -> Tensor:
-        return ((self.compressed(x) - self.mean) / self.std).clamp(-10, 10)
+        return ((x - self.mean) / self.std).clamp(-10, 10)
 
     def update(self, x: Tensor) -> None:
-        count, mean, var = moments(self.compressed(x).double())
+        count, mean, var = moments(x.double())
         self.count.add_(count)
         share = count / self.count.clamp(min=1)
         shift = mean - self.mean
@@ -866,7 +863,9 @@ class Spaces:
         self.args, self.masked = args, masked
         self.reports_score = False  # whether the env says in info["episode"] when a game is over
         self.images = [part.shape for part in self.parts if part.kind == "image"]
-        self.vector_size = sum(int(part.sizes.sum()) for part in self.parts if part.kind != "image")
+        flat = [part for part in self.parts if part.kind != "image"]
+        self.is_real = np.array([part.kind == "real" for part in flat], bool).repeat([sum(x.sizes) for x in flat])
+        self.vector_size = len(self.is_real)
         self.float_size = sum(len(part.sizes) for part in self.parts if part.kind == "real" and "float" in part.dtype)
         self.previous_size = 1 + int(self.action.sizes.sum()) + args.prev_reward
         self.low, self.high = np.array(self.action.low, float), np.array(self.action.high, float)

@@ -18,12 +18,13 @@ Envs reset on the step after an episode ends. That idle step shows the final obs
 A sequence is all of an episode that lies in the rollout, and gradients flow through the whole of it.
 
 Departures from textbook PPO (Schulman et al. 2017):
-- Observations are compressed (after Hafner et al. 2023), then standardised (Engstrom et al. 2020).
+- Observations are standardised (Engstrom et al. 2020), beside a compressed copy (after Hafner et al. 2023).
 - Rewards are centred (after Naik et al. 2024) and scaled, by statistics that forget.
+- The critic has a longer lambda than the policy, and a quick offset.
 - An auxiliary head predicts the observation's last change (after Jaderberg et al. 2017).
 - Some of the LSTM's units start with long time scales (Tallec and Ollivier 2018), and their output is normalised.
 - The agent sees its previous action (Wang et al. 2016).
-- Rollouts grow longer during a run (after Smith et al. 2018), and Adam has less momentum than usual.
+- Rollouts grow longer during a run (after Smith et al. 2018), Adam has little momentum, and a Box's noise adapts quickly.
 """
 
 from __future__ import annotations
@@ -70,26 +71,27 @@ class Args:
     encoder_blocks: Few = 0  # residual blocks after the encoder's linear layer
     layer_norm: bool = False  # normalise the hidden layer of each head
     norm_memory: bool = True  # normalise the slow units' output, so that a faint, old memory can be read
-    norm_obs: bool = True  # compress the observations, and standardise them with a running mean and deviation
+    norm_obs: bool = True  # standardise the observations, and a compressed copy, with a running mean and deviation
     prev_action: bool = True  # give the agent its previous action as an input
     prev_reward: bool = False  # give the agent the previous reward as an input
 
-    learning_rate: Weight = 2.5e-3  # Adam's learning rate
+    learning_rate: Weight = 1e-3  # Adam's learning rate
     anneal_lr: bool = True  # lower the learning rate linearly to 0
     max_grad_norm: Positive = 10.0  # largest norm of the gradient; if it often binds, rare losses count for too little
     gamma: Share = 0.996  # discount factor
     aux_coef: Weight = 2.0  # weight of the loss for predicting the observation's last change
     num_steps: Size | None = None  # steps of each env in a rollout; by default they grow from 32 during the run
     longest_rollout: Size = 2048  # where that growth ends, and so the longest sequence that gradients flow through
-    num_minibatches: Size = 8  # minibatches in an epoch
-    update_epochs: Size = 4  # passes over each rollout
+    num_minibatches: Size = 4  # minibatches in an epoch
+    update_epochs: Size = 5  # passes over each rollout
     gae_lambda: Share = 0.93  # lambda of generalised advantage estimation
+    value_horizon: Annotated[float, (1, 1e30)] = 2.5  # the critic's targets look this many times further ahead
     norm_reward: bool = True  # take the level and the unit out of the rewards
     norm_adv: bool = True  # standardise the advantages, over the whole rollout
     clip_coef: Positive = 0.2  # how far the probability ratio may move from 1
     clip_vloss: bool = False  # clip the value's change too, which can starve the critic
     ent_coef: Weight = 0.01  # weight of the entropy bonus
-    vf_coef: Weight = 1.0  # weight of the value loss
+    vf_coef: Weight = 0.5  # weight of the value loss
     target_kl: Positive | None = None  # end an update after an epoch whose mean KL exceeds this
     noise_correlation: Share = 0.0  # for Box actions, the first share of the previous one in the mean; try 0.97
     replay_tolerance: Positive = 1e-3  # stop if acted and replayed log-probabilities differ by more than this
@@ -126,7 +128,10 @@ def learn(run: Run, runner: Runner) -> None:
         if args.norm_reward:
             agent.return_normaliser.update(rollout.reward, rollout.terminated, rollout.valid)
             rollout = rollout._replace(reward=agent.return_normaliser(rollout.reward, rollout.terminated))
-        metrics = update(agent, run.optimizer, add_targets(rollout, args), args)
+        batch = add_targets(rollout, args)
+        if args.norm_reward:  # Adam is slow to move all values alike, and would bend the features to do it
+            agent.value_offset += moments((batch.target - batch.value)[batch.valid])[1].clamp(-2, 2)
+        metrics = update(agent, run.optimizer, batch, args)
         # Only now may the inputs' statistics move: the update had to see the inputs as they were when acting.
         agent.encoder.update(rollout.inputs, rollout.valid)
         run.end_iteration(runner, metrics | {"charts/learning_rate": learning_rate})
@@ -183,7 +188,7 @@ def collect(agent: Agent, runner: Runner, num_steps: int) -> Batch:
 
 def add_targets(rollout: Batch, args: Args) -> Batch:
     advantage = gae(rollout, args.gamma, args.gae_lambda)
-    target = rollout.value + advantage
+    target = rollout.value + gae(rollout, args.gamma, 1 - (1 - args.gae_lambda) / args.value_horizon)
     if args.norm_adv:
         _, mean, var = moments(advantage[rollout.valid])
         advantage = (advantage - mean) / (var.sqrt() + 1e-8)
@@ -330,6 +335,7 @@ class Agent(nn.Module):
         self.memory = Memory(args.lstm_size, args)
         self.actor = (GaussianActor if is_box else CategoricalActor)(features, spaces.action.sizes, args)
         self.critic = head(features, 1, 0.0, args)  # at 0, so that no action seems better before any reward
+        self.value_offset = nn.Buffer(torch.zeros(()))
         self.aux = linear(features, max(spaces.float_size, 1), gain=0.01)
         self.return_normaliser = ReturnNormaliser(args.gamma)
 
@@ -354,13 +360,13 @@ class Agent(nn.Module):
         return torch.cat([x, output, inputs.previous[..., 1 : 1 + self.carried]], dim=-1)
 
     def value(self, features: Tensor, inputs: Inputs) -> Tensor:
-        return self.critic(features).squeeze(-1)
+        return self.critic(features).squeeze(-1) + self.value_offset
 
     def aux_loss(self, features: Tensor, inputs: Inputs) -> Tensor:
         """Positions barely move in a step, so reward alone is slow to teach an LSTM to take their difference."""
-        levels, changes = self.encoder.normaliser, self.encoder.change_normaliser
-        is_smooth = changes.std < 0.7 * levels.std[: self.spaces.float_size]  # symbols and noise are left out
-        error = (self.aux(features[1:]) - changes(self.encoder.changes(inputs.vector))) * is_smooth
+        levels, changes, floats = self.encoder.normaliser, self.encoder.change_normaliser, self.spaces.float_size
+        is_smooth = changes.std < 0.7 * levels.std[:floats]  # symbols and noise are left out
+        error = (self.aux(features[1:]) - changes(inputs.vector[..., :floats].diff(dim=0))) * is_smooth
         return nn.functional.pad(error.abs().sum(-1) / self.aux.out_features, (0, 0, 1, 0))  # the first is not known
 
 
@@ -371,18 +377,19 @@ class Encoder(nn.Module):
         super().__init__()
         size = args.lstm_size
         self.norm_obs, self.floats = args.norm_obs, spaces.float_size
-        self.normaliser = Normaliser(spaces.vector_size)
-        self.change_normaliser = Normaliser(spaces.float_size, compress=False)
+        self.reals = nn.Buffer(torch.tensor(np.flatnonzero(spaces.is_real & args.norm_obs)), persistent=False)
+        self.normaliser = Normaliser(width := spaces.vector_size + len(self.reals))
+        self.change_normaliser = Normaliser(spaces.float_size)
         self.brightest = nn.Buffer(torch.zeros(len(spaces.images)))  # so that a map of small ids is no black picture
         self.image_sizes = [math.prod(shape) for shape in spaces.images]
         self.cnns = nn.ModuleList(ImageEncoder(shape, size) for shape in spaces.images)
-        self.mix = linear(spaces.vector_size + spaces.previous_size + size * len(spaces.images), size)
+        self.mix = linear(width + spaces.previous_size + size * len(spaces.images), size, gain=0.7)
         self.blocks = nn.ModuleList(
             nn.Sequential(linear(size, size), nn.ReLU(), linear(size, size, 0.5)) for _ in range(args.encoder_blocks)
         )
 
     def forward(self, inputs: Inputs, valid: Tensor | None = None) -> Tensor:
-        parts = [self.normaliser(inputs.vector) if self.norm_obs else inputs.vector, inputs.previous]
+        parts = [self.normaliser(self.views(inputs.vector)) if self.norm_obs else inputs.vector, inputs.previous]
         for i, cnn in enumerate(self.cnns):
             image = inputs.pixels.split(self.image_sizes, dim=-1)[i]
             code = cnn(image if valid is None else image[valid], self.brightest[i])  # padding is not convolved
@@ -394,15 +401,16 @@ class Encoder(nn.Module):
             x = x + block(x)
         return x
 
-    def changes(self, vector: Tensor) -> Tensor:
-        return self.normaliser.compressed(vector)[..., : self.floats].diff(dim=0)
+    def views(self, vector: Tensor) -> Tensor:
+        """Each number twice: as it is, which tells 90 from 110, and compressed, so that a 9999 drowns no 5."""
+        return torch.cat([vector, vector.index_select(-1, self.reals).asinh()], dim=-1)
 
     def update(self, inputs: Inputs, valid: Tensor) -> None:
         """Moves the statistics of the inputs [T, N, ...]."""
-        self.normaliser.update(inputs.vector[valid])
-        self.change_normaliser.update(self.changes(inputs.vector)[valid[:-1] & valid[1:]])
+        self.normaliser.update(self.views(inputs.vector[valid]))
+        self.change_normaliser.update(inputs.vector[..., : self.floats].diff(dim=0)[valid[:-1] & valid[1:]])
         if self.norm_obs:  # an entry that has never varied is untrained, so it must have no effect when it first does
-            self.mix.weight.detach()[:, : inputs.vector.shape[-1]] *= self.normaliser.std > 1e-17
+            self.mix.weight.detach()[:, : len(self.normaliser.std)] *= self.normaliser.std > 1e-17
         for i, image in enumerate(inputs.pixels.split(self.image_sizes, dim=-1)):
             self.brightest[i].clamp_(min=max(all_gather(image.max().item())))
 
@@ -474,8 +482,11 @@ class GaussianActor(nn.Module):
         share = args.noise_correlation if args.prev_action else 0.0
         variance = np.clip(3 * (1 - share**2), 0.01, 1)  # 1, or less if the pushes add up to reach the bounds
         self.net = head(features, len(sizes), 0.01, args)
-        self.log_std = nn.Parameter(torch.full((len(sizes),), 0.5 * math.log(variance)))
+        self.spread = nn.Parameter(torch.full((len(sizes),), math.log(variance) / 6))
         self.share = nn.Parameter(torch.full((len(sizes),), share)) if share else None
+
+    def std(self) -> Tensor:
+        return (3 * self.spread).exp()  # its logarithm has further to go than a weight, and Adam moves both alike
 
     def forward(self, features: Tensor, inputs: Inputs) -> Tensor:
         mean = self.net(features)
@@ -483,10 +494,10 @@ class GaussianActor(nn.Module):
 
     def act(self, features: Tensor, inputs: Inputs, explore: bool = False) -> Tensor:
         mean = self(features, inputs)
-        return mean + self.log_std.exp() * mean.new_tensor(RANDOM.normal(size=mean.shape)) if explore else mean
+        return mean + self.std() * mean.new_tensor(RANDOM.normal(size=mean.shape)) if explore else mean
 
     def score(self, features: Tensor, inputs: Inputs, action: Tensor) -> tuple[Tensor, Tensor]:
-        normal = torch.distributions.Normal(self(features, inputs), self.log_std.exp(), validate_args=False)
+        normal = torch.distributions.Normal(self(features, inputs), self.std(), validate_args=False)
         return normal.log_prob(action).sum(-1), normal.entropy().sum(-1)
 
 
@@ -527,23 +538,19 @@ class ImageEncoder(nn.Module):
 
 
 class Normaliser(nn.Module):
-    """A running mean and deviation, of asinh(x): a reading of 9999 then neither drowns the usual ones nor is lost."""
+    """Standardises by the mean and deviation of all that `update` has been given."""
 
-    def __init__(self, size: int, compress: bool = True) -> None:
+    def __init__(self, size: int) -> None:
         super().__init__()
-        self.compress = nn.Buffer(torch.tensor(compress))
         self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
         self.mean = nn.Buffer(torch.zeros(size))
         self.std = nn.Buffer(torch.ones(size))
 
-    def compressed(self, x: Tensor) -> Tensor:
-        return torch.where(self.compress, x.asinh(), x)
-
     def forward(self, x: Tensor) -> Tensor:
-        return ((self.compressed(x) - self.mean) / self.std).clamp(-10, 10)
+        return ((x - self.mean) / self.std).clamp(-10, 10)
 
     def update(self, x: Tensor) -> None:
-        count, mean, var = moments(self.compressed(x).double())
+        count, mean, var = moments(x.double())
         self.count.add_(count)
         share = count / self.count.clamp(min=1)
         shift = mean - self.mean
@@ -804,7 +811,9 @@ class Spaces:
         self.args, self.masked = args, masked
         self.reports_score = False  # whether the env says in info["episode"] when a game is over
         self.images = [part.shape for part in self.parts if part.kind == "image"]
-        self.vector_size = sum(int(part.sizes.sum()) for part in self.parts if part.kind != "image")
+        flat = [part for part in self.parts if part.kind != "image"]
+        self.is_real = np.array([part.kind == "real" for part in flat], bool).repeat([sum(x.sizes) for x in flat])
+        self.vector_size = len(self.is_real)
         self.float_size = sum(len(part.sizes) for part in self.parts if part.kind == "real" and "float" in part.dtype)
         self.previous_size = 1 + int(self.action.sizes.sum()) + args.prev_reward
         self.low, self.high = np.array(self.action.low, float), np.array(self.action.high, float)

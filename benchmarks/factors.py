@@ -39,7 +39,7 @@ def tried(text: str, changed: str) -> tuple[Level, Level]:
 
 MOMENTUM, KEEN = kept("(0.6, 0.999)", "(0.9, 0.999)"), kept("input_gate[slow] *= 6", "pass")
 SHARED = {
-    "Compressed inputs": kept("torch.tensor(compress))", "torch.tensor(False))"),
+    "Compressed inputs": kept("reals).asinh()", "reals)"),
     "Muted constant inputs": kept("*= self.normaliser.std > 1e-17", "*= 1"),
     "Centred rewards": kept("  # by least squares", " * 0"),
     "Auxiliary loss": (AS_IS, {"aux_coef": 0.0}),
@@ -67,7 +67,7 @@ DESIGNS = {
             "Keen input gates": KEEN,
             "Encoder block": flag("encoder_blocks", 1, 0),
             "Floor under advantages": tried("var.sqrt() + 1e-8", "var.sqrt() + 0.1"),
-            "Deviation 0.5, not 1": tried("0.5 * math.log(variance)", "0.5 * math.log(variance / 4)"),
+            "Deviation 0.5, not 1": tried("math.log(variance)", "math.log(variance / 4)"),
             "Momentum 0.6, not 0.9": MOMENTUM,
             "Rate 0.003, not 0.0015": flag("learning_rate", 3e-3, 1.5e-3),
             "Entropy 0.012, not 0.003": flag("ent_coef", 0.012, 0.003),
@@ -83,6 +83,18 @@ DESIGNS = {
         factors={name: SHARED[name] for name in ("Auxiliary loss", "Normalised memory", "Previous action")}
         | {"Keen input gates": KEEN},
         longest=150_000,
+    ),
+    # Parts that each serve one kind of task, and that the design above would drown in the others' effects.
+    "ppo-parts": Design(
+        script="ppo_lstm",
+        families={"long waits": ["cartpole", "interview"], "readings": ["auction"], "Boxes": ["dart", "reacher"]},
+        factors={
+            "Plain copy of the inputs": kept("cat([vector, vector.", "cat([vector.asinh(), vector."),
+            "Critic's longer lambda": (AS_IS, {"value_horizon": 1.0}),
+            "Critic's offset": kept("[1].clamp(-2, 2)", "[1] * 0"),
+            "Quick noise": kept("(3 * self.spread)", "self.spread"),
+        },
+        longest=60_000,
     ),
     "dqn": Design(
         script="dqn_lstm_episodic",

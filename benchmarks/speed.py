@@ -107,6 +107,8 @@ CASES: dict[str, dict[str, Callable[[], Figures]]] = {
         **beside_recurrent_ppo("ppo_lstm", **LANDER),
         "envs alone": partial(envs_alone, **LANDER),
     },
+    "lander-bptt-32": beside_recurrent_ppo("ppo_lstm", **LANDER)
+    | {"ppo_lstm": partial(ours, "ppo_lstm", **LANDER, bptt_len=32)},
     "sample-factory": {
         "ppo_lstm": partial(ours, "ppo_lstm", **LANDER),
         "Sample Factory": partial(baselines.sample_factory, LANDER["total_timesteps"]),

@@ -113,7 +113,7 @@ def test_async_workers_do_not_share_the_global_generator(script):
 def test_native_cartpole_trains_with_its_velocities_hidden(script):
     flags = dict(num_envs=32, total_timesteps=25_000, run_dir="run", eval_episodes=16, cuda=False)
     summary = script.train(script.Args(env_id="CartPoleNoVel-v1", vector_mode="native", **flags))
-    assert (checkpoint("run")["agent"]["encoder.normaliser.mean"] == 0).tolist() == [False, True, False, True]
+    assert (checkpoint("run")["agent"]["encoder.normaliser.mean"] == 0).tolist() == [False, True] * 4
     assert summary["eval_return_sampled"] > 30  # an untrained agent gets 22
 
 

@@ -116,10 +116,10 @@ def test_the_stored_actions_depend_on_the_memory_and_the_normaliser(case, upgrad
     def forget(policy, given):
         policy.state = 0 * policy.state
 
-    def compress(policy, given):
-        policy.agent.encoder.normaliser.compress.fill_(True)
+    def uncentre(policy, given):
+        policy.agent.encoder.normaliser.mean.zero_()
 
-    for spoil in (forget, compress):
+    for spoil in (forget, uncentre):
         assert largest_gap(policy_of(upgraded(case)[0]), case, spoil) > 0.01, spoil.__name__
 
 
@@ -160,14 +160,20 @@ def test_the_settings_and_adams_moments_are_kept(case, upgraded):
     assert new["optimizer"]["state"].keys() == old["optimizer"]["state"].keys()
     for index, then in old["optimizer"]["state"].items():
         now, name = new["optimizer"]["state"][index], names[index]
+        weight, old_weight = new["agent"][name], old["agent"][name.replace("spread", "log_std")]
+        if name == "encoder.mix.weight":  # the columns of the compressed inputs are new
+            is_old = torch.ones(weight.shape[1], dtype=torch.bool)
+            is_old[len(old["agent"]["encoder.normaliser.mean"]) : len(new["agent"]["encoder.normaliser.mean"])] = False
+            assert not weight[:, ~is_old].any() and not now["exp_avg"][:, ~is_old].any()
+            weight, now = weight[:, is_old], {slot: now[slot][:, is_old] for slot in ("exp_avg", "exp_avg_sq")}
         if "axes" in then:  # whitened
             close(now["exp_avg"] @ then["axes"], then["exp_avg"], 1e-6)
             close(now["exp_avg_sq"].sum(1), then["exp_avg_sq"].sum(1), 1e-5)
         else:  # a gradient times its weight changes only as the loss does
             loss = q_scale(old["args"]) ** -2 if name.startswith("actor.") else 1
             for slot, power in [("exp_avg", 1), ("exp_avg_sq", 2)]:
-                expected = then[slot] * (loss * old["agent"][name]) ** power
-                torch.testing.assert_close(now[slot] * new["agent"][name] ** power, expected, rtol=1e-5, atol=1e-20)
+                expected = then[slot] * (loss * old_weight) ** power
+                torch.testing.assert_close(now[slot] * weight**power, expected, rtol=1e-5, atol=1e-20)
 
 
 def test_a_flag_that_the_old_file_lacks_gets_its_old_meaning(upgraded):

@@ -9,7 +9,7 @@ from recurrent_rl.audit.tools import close
 pytestmark = needs("--aux-coef")
 
 
-@ours("Agent.aux_loss", "Encoder.changes", "Encoder.update")
+@ours("Agent.aux_loss", "Encoder.update")
 def test_the_auxiliary_target_is_the_change_of_smooth_entries_only(script):
     """The auxiliary target is not a position's last change, standardised over the run, or it covers noise."""
     lab = Lab(script, env="Drift", env_kwargs={"lengths": [30], "tick": 0})  # a constant, noise and a position
@@ -18,7 +18,7 @@ def test_the_auxiliary_target_is_the_change_of_smooth_entries_only(script):
     valid = (torch.arange(61) % 31 < 30)[:, None].expand(-1, 3)
     inputs.vector[~valid] += 5  # no change into or out of an idle step may count
     lab.agent.encoder.update(inputs, valid)
-    change, known = inputs.vector[..., 2].asinh().diff(dim=0), valid[1:] & valid[:-1]
+    change, known = inputs.vector[..., 2].diff(dim=0), valid[1:] & valid[:-1]
     target = torch.zeros(60, 3, 3)
     target[..., 2] = (change - change[known].mean()) / change[known].std(correction=0)
     features = lab.features().expand(61, -1, -1)

@@ -154,7 +154,8 @@ def test_the_normaliser_is_ready_for_the_first_update(script, train, monkeypatch
     found, loss = [], script.dqn_loss
 
     def note(agent, *rest):
-        found.append(agent.encoder.normaliser(torch.tensor([2.0, 0.0, 100.0])))
+        normaliser = agent.encoder.normaliser
+        found.append((normaliser.mean[:3] - torch.tensor([2.0, 0.0, 100.0])) / normaliser.std[:3])
         return loss(agent, *rest)
 
     monkeypatch.setattr(script, "dqn_loss", note)

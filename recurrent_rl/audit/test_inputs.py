@@ -55,7 +55,7 @@ def test_the_previous_reward_is_an_input_only_on_request(script):
 def test_the_normaliser_matches_the_statistics_of_all_it_has_seen(script):
     """The running mean or deviation is not that of the data, or the output is not standardised by them."""
     torch.manual_seed(0)
-    normaliser = script.Normaliser(2, compress=False)
+    normaliser = script.Normaliser(2)
     x = torch.randn(500, 2) * torch.tensor([0.01, 5]) + 100
     for chunk in x.split([1, 0, 99, 400]):
         normaliser.update(chunk)
@@ -109,20 +109,21 @@ def test_observations_are_normalised_as_training_goes(script, train, monkeypatch
     agent, runner = runners[0][0][2], Lab(script, env_kwargs={"offset": 100.0}).runner
     normaliser = agent.encoder.normaliser
     assert normaliser.count == summary["global_step"]
-    assert normaliser(torch.tensor([2.0, 0.0, 100.0])).abs().max() < 0.5
+    assert ((normaliser.mean[:3] - torch.tensor([2.0, 0.0, 100.0])) / normaliser.std[:3]).abs().max() < 0.5
     assert agent.step(runner.inputs, runner.state)[0].abs().max() < 15
 
 
 @needs("Normaliser")
 @ours("Normaliser", "Encoder")
 @pytest.mark.parametrize("sign", [1, -1])
-def test_observations_are_compressed_before_they_are_standardised(script, sign):
-    """The statistics are not those of asinh(x), so a reading of 9999 drowns the usual ones, or is lost."""
+def test_observations_are_compressed_beside_their_plain_copy(script, sign, monkeypatch):
+    """The network does not get both x and asinh(x), so a 9999 drowns the usual readings, or large ones look alike."""
     lab, x = Lab(script), torch.randn(200, 3)
     x[::10, 0] = sign * 9999
     show(lab, x)
-    compressed = x.asinh()
-    close(lab.agent.encoder.normaliser(x), (compressed - compressed.mean(0)) / compressed.std(0, correction=0))
+    both, calls = torch.cat([x, x.asinh()], dim=1), spy(monkeypatch, script.Normaliser, "forward")
+    lab.features(lab.runner.inputs._replace(vector=x[:3]))
+    close(calls[0][1], ((both - both.mean(0)) / both.std(0, correction=0))[:3])
 
 
 @ours("Encoder.update")

@@ -94,8 +94,9 @@ def test_advantages_match_their_definition(script):
 @textbook("gae", "add_targets")
 def test_the_critics_targets_are_lambda_returns(script):
     """A target is not the value plus the discounted TD errors."""
-    batch, value, delta = first_episode(script)
-    close(batch.target[:3] - value, discounted(delta, 0.72), 1e-3)
+    for horizon, decay in [(1.0, 0.72), (4.0, 0.855)][: 1 + ("value_horizon" in flags_of(script))]:
+        batch, value, delta = first_episode(script, value_horizon=horizon)
+        close(batch.target[:3] - value, discounted(delta, decay), 1e-3)
 
 
 @textbook("add_targets")

@@ -18,7 +18,7 @@ def test_logged_losses_are_means_over_the_whole_update(script, train, monkeypatc
     """A logged figure is not the mean over all real steps of the update."""
     batches, losses = spy(monkeypatch, script, "add_targets"), spy(monkeypatch, script, "ppo_loss")
     flags = dict(env_kwargs={"lengths": [1, 12, 2]}, num_steps=20, total_timesteps=60, num_minibatches=3)
-    logs = scalars(train(**flags, learning_rate=0.0, norm_adv=False)[0])
+    logs = scalars(train(**flags, learning_rate=0.0, norm_adv=False, norm_reward=False)[0])
     first = {tag: next(iter(values.values())) for tag, values in logs.items()}
     (rollout, *_), batch = batches[0]
     assert first["losses/entropy"] == pytest.approx(math.log(4), abs=0.01)

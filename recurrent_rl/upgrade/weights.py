@@ -18,7 +18,9 @@ def convert_weights(old: dict[str, Any], agent: Any, script: Any, job: Job) -> d
     weights, args = old["agent"], completed(old["args"])
     optimizer = script.make_optimizer(list(agent.parameters()), agent.args)
     slots = state_names(optimizer)  # first, since it takes a step
-    load_weights(agent, {name: x for name, x in weights.items() if not name.startswith(MOVED)}, job)
+    kept = {name: x for name, x in weights.items() if not name.startswith(MOVED)}
+    kept |= compressed_statistics(kept, agent)
+    load_weights(agent, {renamed(name): reshaped(name, x, agent) for name, x in kept.items()}, job)
     read_inputs_as_before(agent, weights)
     set_reward_units(agent.return_normaliser, weights, args)
     moments = old_moments(old, agent, slots)
@@ -28,6 +30,34 @@ def convert_weights(old: dict[str, Any], agent: Any, script: Any, job: Job) -> d
         rescale_q_values(agent, moments or {}, args)
     optimizer.state.update(moments or {})
     return {"agent": dict(agent.state_dict()), "optimizer": optimizer.state_dict()}
+
+
+def renamed(name: str) -> str:
+    return "actor.spread" if name == "actor.log_std" else name
+
+
+def reshaped(name: str, x: Tensor, agent: Any, power: int = -1) -> Tensor:
+    """An old tensor in today's form, or with `power` one of its moments. The inputs' compressed copy is new."""
+    if name == "actor.log_std":
+        return x * 3.0**power
+    width, reals = agent.spaces.vector_size, agent.encoder.reals
+    if name.endswith("encoder.mix.weight") and x.shape[1] >= width:  # it starts with no effect, and a usual step size
+        return torch.cat([x[:, :width], x[:, reals] * (power == 2), x[:, width:]], dim=1)
+    return x
+
+
+def compressed_statistics(weights: dict[str, Tensor], agent: Any) -> dict[str, Tensor]:
+    """The inputs' statistics, then those that the compressed copy would have if the inputs were normal."""
+    found, reals = {}, agent.encoder.reals
+    quantiles = torch.special.ndtri(torch.linspace(0.01, 0.99, 50, dtype=torch.float64))[:, None]
+    for name in ("encoder.normaliser.", "target.encoder.normaliser."):
+        if len(weights.get(name + "mean", ())) == agent.spaces.vector_size > 0:
+            mean, std = weights[name + "mean"], weights[name + "std"]
+            sample = (mean + std * quantiles).asinh()[:, reals]
+            spread = (sample - sample.mean(0)).square().mean(0).sqrt().clamp(min=1e-18)
+            found[name + "mean"] = torch.cat([mean, sample.mean(0).to(mean)])
+            found[name + "std"] = torch.cat([std, spread.to(std)])
+    return found
 
 
 def load_weights(agent: Any, weights: dict[str, Tensor], job: Job) -> None:
@@ -46,7 +76,7 @@ def load_weights(agent: Any, weights: dict[str, Tensor], job: Job) -> None:
 
 
 def read_inputs_as_before(agent: Any, weights: dict[str, Tensor]) -> None:
-    """Old networks saw observations and gave Q-values uncompressed, and saw pictures divided by 255."""
+    """Old networks gave Q-values uncompressed, and saw pictures divided by 255."""
     for name, buffer in agent.named_buffers():
         if name.endswith(".compress"):
             buffer.fill_(False)
@@ -86,7 +116,7 @@ def state_names(optimizer: torch.optim.Optimizer) -> set[str]:
 def old_moments(old: dict[str, Any], agent: Any, slots: set[str]) -> dict[Tensor, Any] | None:
     """The old optimiser's state for each parameter. It numbered the trained ones, in the order of the weights."""
     parameters = {name: x for name, x in agent.named_parameters() if x.requires_grad}
-    trained = [parameters[name] for name in old["agent"] if name in parameters]
+    trained = [name for name in old["agent"] if renamed(name) in parameters]
     groups = old["optimizer"]["param_groups"] if old["optimizer"] else []
     if [len(group["params"]) for group in groups] != [len(trained)]:  # several groups could be in any order
         return None
@@ -97,7 +127,8 @@ def old_moments(old: dict[str, Any], agent: Any, slots: set[str]) -> dict[Tensor
             state = state | {"exp_avg": state["exp_avg"] @ back, "exp_avg_sq": state["exp_avg_sq"] @ back.square()}
         if slots - state.keys():
             return None
-        moments[trained[index]] = {name: x for name, x in state.items() if name in slots}
+        state = state | {slot: reshaped(trained[index], state[slot], agent, POWERS[slot]) for slot in slots & {*POWERS}}
+        moments[parameters[renamed(trained[index])]] = {name: x for name, x in state.items() if name in slots}
     return moments
 
 
