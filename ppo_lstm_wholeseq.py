@@ -24,7 +24,7 @@ Departures from textbook PPO (Schulman et al. 2017):
 - An auxiliary head predicts the observation's last change (after Jaderberg et al. 2017).
 - Some of the LSTM's units start with long time scales (Tallec and Ollivier 2018), and their output is normalised.
 - The agent sees its previous action (Wang et al. 2016).
-- Rollouts grow longer during a run (after Smith et al. 2018), Adam has little momentum, and a Box's noise adapts quickly.
+- Rollouts grow during a run (after Smith et al. 2018), Adam has little momentum, and a Box's noise adapts quickly.
 """
 
 from __future__ import annotations
