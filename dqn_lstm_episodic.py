@@ -65,7 +65,8 @@ class Args:
     cuda: bool = True  # use a GPU if there is one
     torch_threads: Size = 1  # CPU threads for torch; more pay off only with images or a large network
 
-    lstm_size: Size = 64  # units in the LSTM and in each other layer
+    lstm_size: Size = 64  # units in the LSTM and in the encoder
+    head_size: Size = 64  # units in the hidden layer of each head
     lstm_layers: Few = 1  # stacked LSTM layers; 0 leaves the memory out
     gate_horizon: Count = 1000  # longest time scale of the LSTM's gates at the start, in steps; 0 for zero biases
     slow_share: Share = 0.5  # share of the LSTM's units that are slow, and get such a time scale
@@ -486,9 +487,8 @@ class DuelingActor(nn.Module):
 
 
 def head(inputs: int, outputs: int, gain: float, args: Args) -> nn.Sequential:
-    size = args.lstm_size
-    norm = [nn.LayerNorm(size)] if args.layer_norm else []
-    return nn.Sequential(linear(inputs, size), *norm, nn.ReLU(), linear(size, outputs, gain))
+    norm = [nn.LayerNorm(args.head_size)] if args.layer_norm else []
+    return nn.Sequential(linear(inputs, args.head_size), *norm, nn.ReLU(), linear(args.head_size, outputs, gain))
 
 
 def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:

@@ -19,7 +19,7 @@ Envs reset on the step after an episode ends. That idle step shows the final obs
 Departures from textbook PPO (Schulman et al. 2017):
 - Observations are standardised (Engstrom et al. 2020), beside a compressed copy (after Hafner et al. 2023).
 - Rewards are centred (after Naik et al. 2024) and scaled, by statistics that forget.
-- The critic has a longer lambda than the policy, and a quick offset.
+- The critic has a longer lambda than the policy (Yuan et al. 2025), and the entropy bonus grows with |advantage|.
 - An auxiliary head predicts the observation's last change (after Jaderberg et al. 2017).
 - Some of the LSTM's units start with long time scales (Tallec and Ollivier 2018), and their output is normalised.
 - The agent sees its previous action (Wang et al. 2016).
@@ -63,7 +63,8 @@ class Args:
     cuda: bool = True  # use a GPU if there is one
     torch_threads: Size = 1  # CPU threads for torch; more pay off only with images or a large network
 
-    lstm_size: Size = 64  # units in the LSTM and in each other layer
+    lstm_size: Size = 64  # units in the LSTM and in the encoder
+    head_size: Size = 128  # units in the hidden layer of each head
     lstm_layers: Few = 1  # stacked LSTM layers; 0 leaves the memory out
     gate_horizon: Count = 10_000  # longest time scale of the LSTM's gates at the start, in steps; 0 for zero biases
     slow_share: Share = 0.5  # share of the LSTM's units that are slow, and get such a time scale
@@ -74,7 +75,7 @@ class Args:
     prev_action: bool = True  # give the agent its previous action as an input
     prev_reward: bool = False  # give the agent the previous reward as an input
 
-    learning_rate: Weight = 2e-3  # Adam's learning rate
+    learning_rate: Weight = 1.3e-3  # Adam's learning rate
     anneal_lr: bool = True  # lower the learning rate linearly to 0
     max_grad_norm: Positive = 10.0  # largest norm of the gradient; if it often binds, rare losses count for too little
     gamma: Share = 0.996  # discount factor
@@ -90,7 +91,8 @@ class Args:
     norm_adv: bool = True  # standardise the advantages, over the whole rollout
     clip_coef: Positive = 0.2  # how far the probability ratio may move from 1
     clip_vloss: bool = False  # clip the value's change too, which can starve the critic
-    ent_coef: Weight = 0.01  # weight of the entropy bonus
+    ent_coef: Weight = 0.02  # weight of the entropy bonus
+    weigh_entropy: bool = True  # multiply each step's bonus by the size of its advantage
     vf_coef: Weight = 0.5  # weight of the value loss
     target_kl: Positive | None = None  # end an update after an epoch whose mean KL exceeds this
     noise_correlation: Share = 0.0  # for Box actions, the first share of the previous one in the mean; try 0.97
@@ -128,10 +130,7 @@ def learn(run: Run, runner: Runner) -> None:
         if args.norm_reward:
             agent.return_normaliser.update(rollout.reward, rollout.terminated, rollout.valid)
             rollout = rollout._replace(reward=agent.return_normaliser(rollout.reward, rollout.terminated))
-        batch = add_targets(rollout, args)
-        if args.norm_reward:  # Adam is slow to move all values alike, and would bend the features to do it
-            agent.value_offset += moments((batch.target - batch.value)[batch.valid])[1].clamp(-2, 2)
-        metrics = update(agent, run.optimizer, batch, args)
+        metrics = update(agent, run.optimizer, add_targets(rollout, args), args)
         # Only now may the inputs' statistics move: the update had to see the inputs as they were when acting.
         agent.encoder.update(rollout.inputs, rollout.valid)
         run.end_iteration(runner, metrics | {"charts/learning_rate": learning_rate})
@@ -241,7 +240,9 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
         clipped_value = value.clamp(batch.value - args.clip_coef, batch.value + args.clip_coef)
         value_loss = torch.max(value_loss, 0.5 * (clipped_value - batch.target).square())
 
-    loss = policy_loss - args.ent_coef * entropy + args.vf_coef * value_loss  # [L, B]
+    # Noise drives a policy to commit where advantages are large, so that is where the bonus must hold it back.
+    bonus = entropy * batch.advantage.abs() if args.weigh_entropy else entropy
+    loss = policy_loss - args.ent_coef * bonus + args.vf_coef * value_loss  # [L, B]
     logged = dict(policy_loss=policy_loss, value_loss=value_loss, entropy=entropy)
     if args.aux_coef:
         logged["aux_loss"] = agent.aux_loss(features, batch.inputs)
@@ -323,7 +324,6 @@ class Agent(nn.Module):
         self.memory = Memory(args.lstm_size, args)
         self.actor = (GaussianActor if is_box else CategoricalActor)(features, spaces.action.sizes, args)
         self.critic = head(features, 1, 0.0, args)  # at 0, so that no action seems better before any reward
-        self.value_offset = nn.Buffer(torch.zeros(()))
         self.aux = linear(features, max(spaces.float_size, 1), gain=0.01)
         self.return_normaliser = ReturnNormaliser(args.gamma)
 
@@ -348,7 +348,7 @@ class Agent(nn.Module):
         return torch.cat([x, output, inputs.previous[..., 1 : 1 + self.carried]], dim=-1)
 
     def value(self, features: Tensor, inputs: Inputs) -> Tensor:
-        return self.critic(features).squeeze(-1) + self.value_offset
+        return self.critic(features).squeeze(-1)
 
     def aux_loss(self, features: Tensor, inputs: Inputs) -> Tensor:
         """Positions barely move in a step, so reward alone is slow to teach an LSTM to take their difference."""
@@ -490,9 +490,8 @@ class GaussianActor(nn.Module):
 
 
 def head(inputs: int, outputs: int, gain: float, args: Args) -> nn.Sequential:
-    size = args.lstm_size
-    norm = [nn.LayerNorm(size)] if args.layer_norm else []
-    return nn.Sequential(linear(inputs, size), *norm, nn.ReLU(), linear(size, outputs, gain))
+    norm = [nn.LayerNorm(args.head_size)] if args.layer_norm else []
+    return nn.Sequential(linear(inputs, args.head_size), *norm, nn.ReLU(), linear(args.head_size, outputs, gain))
 
 
 def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
@@ -569,7 +568,7 @@ class ReturnNormaliser(nn.Module):
     def update(self, reward: Tensor, terminated: Tensor, valid: Tensor) -> None:
         """Takes the median of the latest iterations [T, N], so that a spike or an early disaster is forgotten."""
         share = self.share(terminated) * valid
-        mean = all_sum((reward * share).sum()) / (all_sum(share.square().sum()) + 1e-30)  # by least squares
+        mean = all_sum(reward[valid].sum()) / (all_sum(share.sum()) + 1e-30)  # the value at which TD errors sum to 0
         returns = discounted_sum((reward - mean * share) * valid, self.gamma * valid)
         std = moments(returns[valid].square())[1].sqrt()
         if std > 1e-9 * mean.abs():  # or else the rewards were all alike, and told nothing

@@ -41,7 +41,7 @@ MOMENTUM, KEEN = kept("(0.6, 0.999)", "(0.9, 0.999)"), kept("input_gate[slow] *=
 SHARED = {
     "Compressed inputs": kept("reals).asinh()", "reals)"),
     "Muted constant inputs": kept("*= self.normaliser.std > 1e-17", "*= 1"),
-    "Centred rewards": kept("  # by least squares", " * 0"),
+    "Centred rewards": kept("self.mean.zero_().clamp_(means.min(), means.max())", "self.mean.zero_()"),
     "Auxiliary loss": (AS_IS, {"aux_coef": 0.0}),
     "Slow gates": (AS_IS, {"gate_horizon": 0}),
     "Normalised memory": flag("norm_memory", True, False),
@@ -87,14 +87,14 @@ DESIGNS = {
     # Parts that each serve one kind of task, and that the design above would drown in the others' effects.
     "ppo-parts": Design(
         script="ppo_lstm",
-        families={"long waits": ["cartpole", "interview"], "readings": ["auction"], "Boxes": ["dart", "reacher"]},
+        families={"long waits": ["cartpole"], "rare rewards": ["auction", "frozenlake"], "Boxes": ["dart"]},
         factors={
             "Plain copy of the inputs": kept("cat([vector, vector.", "cat([vector.asinh(), vector."),
             "Critic's longer lambda": (AS_IS, {"value_horizon": 1.0}),
-            "Critic's offset": kept("[1].clamp(-2, 2)", "[1] * 0"),
+            "Weighed entropy": (AS_IS, {"weigh_entropy": False, "ent_coef": 0.01}),
             "Quick noise": kept("(3 * self.spread)", "self.spread"),
         },
-        longest=60_000,
+        longest=50_000,
     ),
     "dqn": Design(
         script="dqn_lstm_episodic",

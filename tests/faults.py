@@ -173,7 +173,7 @@ FAULTS = SMOKE_FAULTS | {
     "a wrong action scale": ([PPO], "span", "self.origin + self.unit *", "self.origin + 0.5 * self.unit *"),
     "a frozen normaliser": ([PPO], "are_normalised", MOVE, ""),
     "noise wider than it is scored": ([PPO], "as_they_were", "mean + self.std()", "mean + 1.2 * self.std()"),
-    "an offset that moves the wrong way": ([PPO], "targets_mean", "value_offset +=", "value_offset -="),
+    "entropy weighed by a signed advantage": ([PPO], "entropy_is", "batch.advantage.abs()", "batch.advantage"),
     "a critic with the policy's lambda": ([PPO], "lambda_returns", " / args.value_horizon", ""),
     "Gumbel noise upside down": ([PPO], "drawn_as_often", "logits + logits.new_tensor", "logits - logits.new_tensor"),
     "a floor under every deviation": ([PPO, DQN], "observations_unit", "min=1e-18", "min=0.1"),

@@ -69,7 +69,7 @@ def test_two_machines_train_one_policy_in_each_of_several_calls():
     for number, folder in enumerate([*SCRIPTS, "resumed"]):
         assert_ranks_agree(folder, number)
         mean = checkpoint(folder)["agent"]["encoder.normaliser.mean"][2]
-        assert mean.item() == pytest.approx(torch.tensor(10.0).asinh().item() * 3 / 8, abs=0.2)  # 0 and 10, as 5:3
+        assert mean.item() == pytest.approx(10 * 3 / 8, abs=0.6)  # 0 and 10, as 5:3
         assert len(list(Path(folder).glob("events.*"))) == 1
         assert min(scalars(folder)["charts/episodic_length"].values()) < 3
     assert "losses/td_loss" in scalars("resumed")  # too short for a new warm-up, so both replays came back

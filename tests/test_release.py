@@ -19,7 +19,7 @@ NAMES = """
 OWN_NAMES = {"ppo": "ppo_loss gae make_minibatches Agent.value", "dqn": "dqn_loss td_targets Replay.choose"}
 RETIRED_FLAGS = {
     *("whiten", "keep_outputs", "centre_rewards", "guard_inputs", "steady_aux", "reward_clip", "exact_noise"),
-    *("adv_floor", "value_horizon", "anneal_noise"),
+    *("adv_floor", "anneal_noise"),
     *("burn_in", "priority_alpha", "priority_beta", "value_gain", "cut_targets"),
 }
 RETIRED_KEYS = {"random_state"}

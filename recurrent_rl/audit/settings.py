@@ -6,7 +6,7 @@ from recurrent_rl.audit.scripts import flags_of, traits
 # A check sets one of these only if the script has it. A check that is about one says so with `needs`.
 OPTIONAL = {
     *("lstm_size", "lstm_layers", "gate_horizon", "prev_action", "prev_reward", "anneal_lr", "aux_coef"),
-    *("norm_reward", "norm_adv", "clip_vloss", "target_kl", "noise_correlation"),
+    *("norm_reward", "norm_adv", "clip_vloss", "target_kl", "noise_correlation", "weigh_entropy"),
     *("reward_scale", "huber_delta", "start_e", "explore_len", "target_network_frequency"),
 }
 

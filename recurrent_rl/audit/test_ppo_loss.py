@@ -18,7 +18,7 @@ def test_logged_losses_are_means_over_the_whole_update(script, train, monkeypatc
     """A logged figure is not the mean over all real steps of the update."""
     batches, losses = spy(monkeypatch, script, "add_targets"), spy(monkeypatch, script, "ppo_loss")
     flags = dict(env_kwargs={"lengths": [1, 12, 2]}, num_steps=20, total_timesteps=60, num_minibatches=3)
-    logs = scalars(train(**flags, learning_rate=0.0, norm_adv=False, norm_reward=False)[0])
+    logs = scalars(train(**flags, learning_rate=0.0, norm_adv=False)[0])
     first = {tag: next(iter(values.values())) for tag, values in logs.items()}
     (rollout, *_), batch = batches[0]
     assert first["losses/entropy"] == pytest.approx(math.log(4), abs=0.01)
@@ -94,12 +94,14 @@ def test_the_policy_term_is_the_clipped_surrogate(script, actions):
 
 @textbook("ppo_loss")
 @each_kind_of_action
-def test_entropy_is_a_bonus_of_its_weight(script, actions):
-    """--ent-coef does not subtract that multiple of the mean entropy from the loss."""
-    lab, batch = off_policy(script, actions)
+@pytest.mark.parametrize("weighed", [False, case(True, needing="--weigh-entropy")])
+def test_entropy_is_a_bonus_of_its_weight(script, actions, weighed):
+    """--ent-coef does not subtract that multiple of the mean entropy, or --weigh-entropy has other weights than |A|."""
+    lab, batch = off_policy(script, actions, weigh_entropy=weighed)
     _, entropy = lab.agent.actor.score(lab.learned_features(batch), batch.inputs, batch.action)
+    bonus = entropy * batch.advantage.abs() if weighed else entropy
     added = lab.loss(batch, ent_coef=0.7)[3] - lab.loss(batch, ent_coef=0.0)[3]
-    close(added, lab.gradient(-0.7 * entropy[batch.valid].mean()))
+    close(added, lab.gradient(-0.7 * bonus[batch.valid].mean()))
 
 
 @smoke
@@ -136,9 +138,9 @@ SAMPLING = ["collect", "CategoricalActor", "GaussianActor"]
 def test_choices_are_drawn_as_often_as_they_are_scored(script):
     """Actions come from another distribution than the one that scores them, so the policy gradient is biased."""
     lab, n = Lab(script, env_kwargs={"actions": "multi", "lengths": [99]}), 30_000
-    for _ in range(5):  # noise of the wrong shape shows only once a policy favours some of three or more choices
+    for scale in np.geomspace(0.1, 0.6, 8):  # noise of the wrong shape shows only if a policy mildly favours a choice
         for parameter in lab.agent.actor.net.parameters():
-            parameter.data.normal_(0, 0.5)
+            parameter.data.normal_(0, scale)
         action, logprob, later, entropy, greedy_logprob = draws(lab, n)
         which = action @ 4 ** torch.arange(action.shape[1])
         assert (logprob.exp() - which.bincount()[which] / n).abs().max() < 0.015  # five standard errors

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch.utils._pytree import tree_map_only
 
 from recurrent_rl.audit.lab import Lab
 from recurrent_rl.audit.marks import audit, needs, only, ours, smoke, textbook
@@ -155,23 +154,3 @@ def test_a_reward_that_tells_nothing_gives_no_advantage(script, reward):
     normaliser.update(rollout.reward, rollout.terminated, rollout.valid)
     batch = lab.make_batch(rollout._replace(reward=normaliser(rollout.reward, rollout.terminated)))
     assert batch.advantage.abs().max() < 0.01
-
-
-@only("ppo")
-@needs("ReturnNormaliser")
-@ours("learn", "Agent.value")
-def test_the_critic_starts_an_update_at_the_targets_mean(script, train, monkeypatch):
-    """The critic's offset does not take up the mean error of its values before an update."""
-    errors, update = [], script.update
-
-    def note(agent, optimizer, batch, args):
-        first = tree_map_only(torch.Tensor, lambda x: x[0], batch)
-        moved = agent.value(agent.step(first.inputs, first.state)[0], first.inputs) - first.value
-        errors.append((moved.detach(), (batch.target - batch.value)[batch.valid].mean()))
-        return update(agent, optimizer, batch, args)
-
-    monkeypatch.setattr(script, "update", note)
-    train(env_kwargs={"lengths": [5, 2], "rewards": [1.0, -3.0]})
-    assert any(error.abs() > 0.01 for _, error in errors)
-    for moved, error in errors:
-        close(moved, error.clamp(-2, 2).expand_as(moved), 1e-4)

@@ -27,6 +27,7 @@ PPO_BEFORE: dict[str, Any] = dict(
     exact_noise=False,
     anneal_noise=False,
     value_horizon=1.0,
+    weigh_entropy=False,
     whiten=False,
     steady_aux=False,
     adv_floor=0.0,
@@ -73,6 +74,8 @@ def convert_settings(old: dict[str, Any], script: Any, job: Job) -> tuple[dict[s
         kept["huber_delta"] = None
     if old["norm_memory"] and "slow_share" in kept:  # it normalised all units; the share has no other effect by now
         kept["slow_share"] = 1.0
+    if "head_size" in flags and "lstm_size" in old:  # the heads were as wide as the LSTM
+        kept.setdefault("head_size", old["lstm_size"])
     return script.settings(script.Args()) | kept, retired
 
 
