@@ -77,7 +77,7 @@ class Args:
     prev_action: bool = True  # give the agent its previous action as an input
     prev_reward: bool = False  # give the agent the previous reward as an input
 
-    learning_rate: Weight = 1.3e-3  # Adam's learning rate
+    learning_rate: Weight = 1.4e-3  # Adam's learning rate
     anneal_lr: bool = True  # lower the learning rate linearly to 0
     max_grad_norm: Positive = 10.0  # largest norm of the gradient; if it often binds, rare losses count for too little
     gamma: Share = 0.996  # discount factor
@@ -91,7 +91,7 @@ class Args:
     value_horizon: Annotated[float, (1, 1e30)] = 2.5  # the critic's targets look this many times further ahead
     norm_reward: bool = True  # take the level and the unit out of the rewards
     norm_adv: bool = True  # standardise the advantages, over the whole rollout
-    clip_coef: Positive = 0.2  # how far the probability ratio may move from 1
+    clip_coef: Positive = 0.3  # how far the probability ratio may move from 1
     clip_vloss: bool = False  # clip the value's change too, which can starve the critic
     ent_coef: Weight = 0.02  # weight of the entropy bonus
     weigh_entropy: bool = True  # multiply each step's bonus by the size of its advantage

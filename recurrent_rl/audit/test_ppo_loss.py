@@ -84,7 +84,7 @@ def test_a_rewarded_action_becomes_likelier(script, actions):
 @each_kind_of_action
 def test_the_policy_term_is_the_clipped_surrogate(script, actions):
     """The gradient that the advantages add is not that of -min(ratio * advantage, clipped ratio * advantage)."""
-    lab, batch = off_policy(script, actions, clip_coef=0.3)
+    lab, batch = off_policy(script, actions, clip_coef=0.3, weigh_entropy=False)
     logprob, _ = lab.agent.actor.score(lab.learned_features(batch), batch.inputs, batch.action)
     ratio, advantage = (logprob - batch.logprob)[batch.valid].exp(), batch.advantage[batch.valid]
     is_clipped = torch.where(advantage > 0, ratio > 1.3, ratio < 0.7)
