@@ -79,7 +79,7 @@ class Args:
 
     learning_rate: Weight = 2e-3  # Adam's learning rate
     anneal_lr: bool = True  # lower the learning rate linearly to 0
-    max_grad_norm: Positive = 10.0  # largest norm of the gradient; if it often binds, rare losses count for too little
+    max_grad_norm: Positive = 1.0  # largest norm of the gradient; if it often binds, rare losses count for too little
     gamma: Share = 0.993  # discount factor
     aux_coef: Weight = 1.0  # weight of the loss for predicting the observation's last change
     buffer_size: Steps = 300_000  # env steps that the replay of each process holds

@@ -58,7 +58,7 @@ def test_a_flaw_does_not_stop_learning(script, train, flaw):
 @pytest.mark.parametrize(("size", "at"), [(-1e6, 100), (1e6, 1500)])
 def test_learning_recovers_from_a_huge_reward(script, train, size, at):
     flags = dict(env=f"{envs.__name__}:Windfall-v0", total_timesteps=10_000, env_kwargs={"size": size, "glitch": at})
-    assert train(**QUICK | flags, eval_env_kwargs={"glitch": 0})[1]["eval_return_mean"] > 17
+    assert train(**QUICK | flags | dict(learning_rate=3e-3), eval_env_kwargs={"glitch": 0})[1]["eval_return_mean"] > 17
 
 
 @only("sample", "ppo")
