@@ -103,12 +103,20 @@ DESIGNS = {
         factors=SHARED
         | {
             "Compressed values": kept("torch.tensor(True))", "torch.tensor(False))"),
-            "Unit from greedy steps": kept(" & (~newest.explored | (epsilon > 0.5))", ""),
             "Value head times 10": kept("10 * self.value", "self.value"),
-            "Targets cut at random actions": kept("torch.where(batch.explored, value, target)", "target"),
             "Momentum 0.6, not 0.9": MOMENTUM,
-            "Held random actions": flag("explore_len", 5, 1),
         },
         longest=25_000,
+    ),
+    # The parts that deal with random actions, on tasks where those cost most, or where a goal must be found.
+    "dqn-parts": Design(
+        script="dqn_lstm_episodic",
+        families={"blunders": ["cliff", "fuse"], "goals": ["frozenlake", "taxi"], "memory": ["cartpole", "cue-25"]},
+        factors={
+            "Unit from greedy steps": kept(" & (~newest.explored | (epsilon > 0.5))", ""),
+            "Targets cut at random actions": kept("torch.where(batch.explored, value, target)", "target"),
+            "Held random actions": flag("explore_len", 5, 1),
+        },
+        longest=40_000,
     ),
 }
