@@ -71,8 +71,8 @@ def effects_table(name: str) -> str:
     design, pairs = DESIGNS[name], load("factorial", name)
     columns = {f"Area, {len(pairs)} pairs": effects(pairs, "area"), "End": effects(pairs, "end")}
     for family, tasks in design.families.items():
-        own = [pair for pair in pairs if pair["task"] in tasks]
-        columns[f"Area on {family}, {len(own)} pairs"] = effects(own, "area")
+        if len(own := [pair for pair in pairs if pair["task"] in tasks]) < len(pairs):
+            columns[f"Area on {family}, {len(own)} pairs"] = effects(own, "area")
     columns["Log CPU time"] = effects(pairs, "cpu_seconds")
     columns = {title: column for title, column in columns.items() if column}
     if not columns:

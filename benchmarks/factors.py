@@ -8,7 +8,7 @@ from benchmarks.tasks import TASKS, Task
 
 Level = dict[str, Any] | Edit  # flags, or an edit of the script
 AS_IS: Level = {}
-KNOWN = TASKS | {"cue-100": replace(TASKS["cue-25"], steps=150_000, env_kwargs={"distance": 100})}
+KNOWN = TASKS | {f"cue-{d}": replace(TASKS["cue-25"], steps=1500 * d, env_kwargs={"distance": d}) for d in (100, 400)}
 
 
 class Design(NamedTuple):
@@ -38,6 +38,7 @@ def tried(text: str, changed: str) -> tuple[Level, Level]:
 
 
 MOMENTUM, KEEN = kept("(0.6, 0.999)", "(0.9, 0.999)"), kept("input_gate[slow] *= 6", "pass")
+WEIGHED = (AS_IS, {"weigh_entropy": False, "ent_coef": 0.01})
 SHARED = {
     "Compressed inputs": kept("reals).asinh()", "reals)"),
     "Muted constant inputs": kept("*= self.normaliser.std > 1e-17", "*= 1"),
@@ -91,10 +92,16 @@ DESIGNS = {
         factors={
             "Plain copy of the inputs": kept("cat([vector, vector.", "cat([vector.asinh(), vector."),
             "Critic's longer lambda": (AS_IS, {"value_horizon": 1.0}),
-            "Weighed entropy": (AS_IS, {"weigh_entropy": False, "ent_coef": 0.01}),
+            "Weighed entropy": WEIGHED,
             "Quick noise": kept("(3 * self.spread)", "self.spread"),
         },
         longest=50_000,
+    ),
+    "wholeseq": Design(
+        script="ppo_lstm_wholeseq",
+        families={"cue-400": ["cue-400"]},
+        factors={"Keen input gates": KEEN, "Weighed entropy": WEIGHED},
+        longest=600_000,
     ),
     "dqn": Design(
         script="dqn_lstm_episodic",
