@@ -49,6 +49,8 @@ SHARED = {
     "Previous action": flag("prev_action", True, False),
     "LayerNorm in the heads": flag("layer_norm", True, False),
 }
+FOR_LONG_RUNS = {name: SHARED[name] for name in ("Auxiliary loss", "Normalised memory", "Previous action")}
+FOR_LONG_RUNS["Keen input gates"] = KEEN
 
 
 DESIGNS = {
@@ -81,8 +83,7 @@ DESIGNS = {
     "ppo-long": Design(
         script="ppo_lstm",
         families={"lander": ["lander"], "cue-100": ["cue-100"]},
-        factors={name: SHARED[name] for name in ("Auxiliary loss", "Normalised memory", "Previous action")}
-        | {"Keen input gates": KEEN},
+        factors=FOR_LONG_RUNS,
         longest=150_000,
     ),
     # Parts that each serve one kind of task, and that the design above would drown in the others' effects.
@@ -125,5 +126,11 @@ DESIGNS = {
             "Held random actions": flag("explore_len", 5, 1),
         },
         longest=40_000,
+    ),
+    "dqn-long": Design(
+        script="dqn_lstm_episodic",
+        families={"cartpole": ["cartpole"], "cue-100": ["cue-100"]},
+        factors=FOR_LONG_RUNS,
+        longest=150_000,
     ),
 }
