@@ -67,18 +67,36 @@ def _cell(effect: float, error: float) -> str:
     return f"**{text}**" if abs(effect) >= 2 * error else text
 
 
+def _by_family(name: str) -> dict[str, dict[str, tuple[float, float]]]:
+    """Effects on the area, within each family of tasks that has enough pairs."""
+    pairs, families = load("factorial", name), DESIGNS[name].families
+    found = {family: effects([p for p in pairs if p["task"] in tasks], "area") for family, tasks in families.items()}
+    return {family: column for family, column in found.items() if column and len(families) > 1}
+
+
 def effects_table(name: str) -> str:
-    design, pairs = DESIGNS[name], load("factorial", name)
+    pairs = load("factorial", name)
     columns = {f"Area, {len(pairs)} pairs": effects(pairs, "area"), "End": effects(pairs, "end")}
-    for family, tasks in design.families.items():
-        if len(own := [pair for pair in pairs if pair["task"] in tasks]) < len(pairs):
-            columns[f"Area on {family}, {len(own)} pairs"] = effects(own, "area")
+    columns |= {f"Area on {family}": column for family, column in _by_family(name).items()}
     columns["Log CPU time"] = effects(pairs, "cpu_seconds")
-    columns = {title: column for title, column in columns.items() if column}
-    if not columns:
-        return f"{len(pairs)} pairs are too few for {len(design.factors)} factors."
+    if not columns["End"]:
+        return f"{len(pairs)} pairs are too few for {len(DESIGNS[name].factors)} factors."
     rows = [[factor, *(_cell(*column[factor]) for column in columns.values())] for factor in pairs[0]["levels"]]
     return table(["Factor", *columns], rows)
+
+
+def overview_table(names: str) -> str:
+    """Several designs in one table, which names a family only where the effect on it is two standard errors."""
+    rows = []
+    for name in names.split():
+        pairs, families = load("factorial", name), _by_family(name)
+        area, end = effects(pairs, "area"), effects(pairs, "end")
+        rows.append([f"**`{name}`**: {len(pairs)} pairs, up to {DESIGNS[name].longest // 1000}k steps", "", "", ""])
+        for factor in area:
+            own = {family: column[factor] for family, column in families.items()}
+            clear = [f"{family} {x:+.2f}±{error:.2f}" for family, (x, error) in own.items() if abs(x) >= 2 * error]
+            rows.append([factor, _cell(*area[factor]), _cell(*end[factor]), ", ".join(clear)])
+    return table(["Factor", "Area", "End", "Families"], rows)
 
 
 def main(design: tyro.conf.Positional[str], pairs: int = 100, jobs: int = 2) -> None:

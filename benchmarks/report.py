@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.experiments import POPGYM_GRU
-from benchmarks.factorial import effects_table
+from benchmarks.factorial import overview_table
 from benchmarks.store import ROOT, load
 from benchmarks.suite import suite_table
 from benchmarks.tasks import TASKS
@@ -102,7 +102,7 @@ MAKERS: dict[str, Callable[[str], str]] = {
     "learning": learning_table,
     "solved": solved_table,
     "suite": lambda _: suite_table(load("suite"), list(TASKS)),
-    "factorial": effects_table,
+    "factorial": overview_table,
     "popgym": popgym_table,
     "bsuite": bsuite_table,
     "speed": speed_table,

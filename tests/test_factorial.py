@@ -29,6 +29,15 @@ def test_too_few_pairs_give_no_effects():
     assert factorial.effects(planted(0, np.zeros(3), count=4), "area") == {}
 
 
+def test_the_overview_names_only_the_family_that_a_factor_moves(monkeypatch):
+    pairs = [pair | {"task": "dart"} for pair in planted(0, np.array([0.5]), noise=0.01)]
+    pairs += [pair | {"task": "fuse"} for pair in planted(1, np.array([0.0]), noise=0.01)]
+    pairs = [pair | {"runs": [run | {"end": run["area"]} for run in pair["runs"]]} for pair in pairs]
+    monkeypatch.setitem(DESIGNS, "tiny", Design("ppo_lstm", {"moved": ["dart"], "still": ["fuse"]}, {}, longest=1000))
+    monkeypatch.setattr(factorial, "load", lambda *_: pairs)
+    assert factorial.overview_table("tiny").endswith("| moved +0.50±0.00 |")
+
+
 @pytest.mark.parametrize("name", DESIGNS)
 def test_a_design_fits_todays_script_and_its_records(name):
     design = DESIGNS[name]
