@@ -14,7 +14,7 @@ def planted(seed, effects, noise=0.1, count=100):
     for _ in range(count):
         levels, task = random.choice([-1, 1], len(effects)), random.normal(0, 5)
         runs = [{"area": task + sign * levels @ effects / 2 + random.normal(0, noise)} for sign in (1, -1)]
-        pairs.append({"levels": dict(enumerate(levels)), "runs": runs})
+        pairs.append({"levels": {str(i): x for i, x in enumerate(levels)}, "runs": runs})
     return pairs
 
 
