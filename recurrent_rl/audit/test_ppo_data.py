@@ -163,7 +163,8 @@ def test_sequences_are_whole_and_padding_is_bounded(script):
 def test_target_kl_ends_an_update(script, train, monkeypatch, target_kl, epochs):
     """An update goes on after an epoch whose KL is above --target-kl, or stops after one that is below it."""
     calls = spy(monkeypatch, script, "make_minibatches")
-    train(env_kwargs={"lengths": [99]}, total_timesteps=24, update_epochs=5, target_kl=target_kl, learning_rate=0.01)
+    flags = dict(env="Paid", env_kwargs={"lengths": [99]})  # if all actions paid alike, the policy need not move
+    train(**flags, total_timesteps=24, update_epochs=5, target_kl=target_kl, learning_rate=0.01)
     assert len(calls) == epochs
 
 

@@ -60,13 +60,12 @@ def test_a_memory_task_is_learned(script, train):
         num_envs=16,
         lstm_size=32,
         eval_episodes=200,
-        learning_rate=4e-3,
         gate_horizon=10,
         prev_action=False,
-        ppo=dict(num_steps=20, update_epochs=4, num_minibatches=2),
+        ppo=dict(learning_rate=1.5e-3, num_steps=20, update_epochs=4, num_minibatches=2),
         dqn=dict(buffer_size=8000, learning_starts=500, train_frequency=64, batch_size=16, iteration_steps=1000),
     )
-    flags["dqn"] |= dict(tau=0.2, n_step=1, reward_scale=1.0, explore_len=1, end_e=0.3)
+    flags["dqn"] |= dict(learning_rate=4e-3, tau=0.2, n_step=1, reward_scale=1.0, explore_len=1, end_e=0.3)
     _, summary = train(**flags, total_timesteps=10_000)
     if summary["eval_return_mean"] <= 0.9:  # a sound fork may be slower or unlucky, while a broken one stays at chance
         _, summary = train(**flags, total_timesteps=40_000, seed=2)
