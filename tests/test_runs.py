@@ -29,7 +29,7 @@ def test_resume_carries_on(script, train):
 
 
 def test_evaluate_repeats_the_final_evaluation_in_a_folder_of_its_own(script, train):
-    folder, first = train(env="Paid", eval_episodes=3)
+    folder, first = train(env="CartPole-v1", eval_episodes=12)  # under any policy, its returns depend on the seed
     second = evaluate(script, folder)
     assert all(first[key] == second[key] for key in first if key.startswith("eval_"))
     assert evaluate(script, folder, seed=2)["eval_returns"] != first["eval_returns"]

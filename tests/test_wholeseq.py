@@ -14,8 +14,10 @@ pytestmark = only("wholeseq")
     [
         pytest.param(dict(env_kwargs={"actions": "discrete"}), id="discrete actions"),
         pytest.param(dict(env="AnySpace", env_kwargs={"observations": "channels_first"}), id="images"),
-        pytest.param(dict(env_kwargs={"lengths": [99]}, num_envs=1, num_minibatches=16), id="too few sequences"),
-        pytest.param(dict(env_kwargs={"lengths": [1]}, num_minibatches=99, norm_adv=True), id="one-step minibatches"),
+        pytest.param(
+            dict(env="Paid", env_kwargs={"lengths": [99]}, num_envs=1, num_minibatches=16), id="few sequences"
+        ),
+        pytest.param(dict(env="Paid", env_kwargs={"lengths": [1]}, num_minibatches=99), id="one-step minibatches"),
     ],
 )
 def test_the_known_failures_train(script, train, flags):
