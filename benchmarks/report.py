@@ -80,9 +80,9 @@ def memory_table(_: str) -> str:
     for row in load("memory")[0]["rows"]:
         flags = row["flags"]
         size = f"{flags['buffer_size']:,} steps" if "buffer_size" in flags else f"{flags['num_envs']} envs"
-        cells = (str(row[key] or "") for key in ("halfway_mb", "end_mb", "peak_mb", "sample_ms"))
+        cells = (str(row[key] or "") for key in ("halfway_mb", "peak_mb", "sample_ms"))
         rows.append([row["script"], size, *cells])
-    return table(["Script", "Size", "MB halfway", "MB at the end", "Peak MB", "ms to sample"], rows)
+    return table(["Script", "Size", "MB halfway", "Peak MB", "ms to sample"], rows)
 
 
 def mutation_table(_: str) -> str:

@@ -72,13 +72,13 @@ def suite_table(records: Records, names: list[str]) -> str:
     rows = []
     for name in names:
         cells = [", ".join(f"{x:.2f}" for x in found.get(name, [])) for found in columns]
-        rows.append([f"`{name}`" + "†" * TASKS[name].set_aside, f"{TASKS[name].steps // 1000}k", *cells])
+        rows.append([f"`{name}`{'†' * TASKS[name].set_aside} {TASKS[name].steps // 1000}k", *cells])
     groups = {"IQM": names, "IQM of †": [name for name in names if TASKS[name].set_aside]}
     groups["IQM where all have 3 seeds"] = [name for name in names if all(len(x.get(name, [])) >= 3 for x in columns)]
     for label, some in groups.items():
         if some and (label == "IQM" or some != names):
-            rows.append([f"**{label}**", "", *(_summary(found, some) for found in columns)])
-    return table(["Task", "Steps", *trainers], rows)
+            rows.append([f"**{label}**", *(_summary(found, some) for found in columns)])
+    return table(["Task, steps", *trainers], rows)
 
 
 def main(

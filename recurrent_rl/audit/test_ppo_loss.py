@@ -38,7 +38,7 @@ def test_the_critic_is_not_starved_by_default(script):
     """A critic that has moved a little toward a distant target gets no more gradient: value clipping is on."""
     lab = Lab(script)
     lab.collect()
-    batch, value = lab.batches()[0], torch.tensor(0.3, requires_grad=True)
+    batch, value = lab.batches()[0], torch.tensor(3.0, requires_grad=True)
     with lab.agent.critic.register_forward_hook(lambda module, args, old: 0 * old + value):
         loss = lab.loss(batch._replace(value=0 * batch.value, target=0 * batch.target + 100))[0]
     assert torch.autograd.grad(loss, value)[0] < 0

@@ -45,7 +45,7 @@ def test_memory_stays_within_its_episode(script):
     for lab in labs:
         lab.collect(6)
     assert torch.equal(labs[0].runner.state, labs[1].runner.state)
-    assert torch.equal(labs[0].runner.inputs.previous, labs[1].runner.inputs.previous)
+    assert all(torch.equal(lab.runner.inputs.previous, lab.seen[0].previous) for lab in labs)
     labs[0].collect(14)
     reached_back = False
     for batch in labs[0].batches():
