@@ -21,6 +21,7 @@ Departures from textbook PPO (Schulman et al. 2017):
 - Observations are standardised (Engstrom et al. 2020), beside a compressed copy (after Hafner et al. 2023).
 - Rewards are centred (after Naik et al. 2024) and scaled, by statistics that forget.
 - The critic has a longer lambda than the policy (Yuan et al. 2025), and the entropy bonus grows with |advantage|.
+- The critic's errors are limited to a unit, and a discrete policy's temperature falls late in a run.
 - An auxiliary head predicts the observation's last change (after Jaderberg et al. 2017).
 - Some of the LSTM's units start with long time scales (Tallec and Ollivier 2018), and their output is normalised.
 - The agent sees its previous action (Wang et al. 2016).
@@ -93,6 +94,7 @@ class Args:
     clip_vloss: bool = False  # clip the value's change too, which can starve the critic
     ent_coef: Weight = 0.02  # weight of the entropy bonus
     weigh_entropy: bool = True  # multiply each step's bonus by the size of its advantage
+    final_temperature: Annotated[float, (0.01, 1)] = 0.3  # a discrete policy cools from 1 to this, late in the run
     vf_coef: Weight = 0.5  # weight of the value loss
     target_kl: Positive | None = None  # end an update after an epoch whose mean KL exceeds this
     noise_correlation: Share = 0.0  # for Box actions, the first share of the previous one in the mean; try 0.97
@@ -126,6 +128,9 @@ def learn(run: Run, runner: Runner) -> None:
     agent, args = run.agent, run.args
     while run.global_step < args.total_timesteps:
         learning_rate = run.set_learning_rate()
+        if isinstance(agent.actor, CategoricalActor):  # so that the greedy policy ends near the one that was trained
+            cooled = (run.global_step / args.total_timesteps) ** 3
+            agent.actor.temperature.fill_(1 + (args.final_temperature - 1) * cooled)
         rollout = collect(agent, runner, rollout_length(run.global_step, args))
         if args.norm_reward:
             agent.return_normaliser.update(rollout.reward, rollout.terminated, rollout.valid)
@@ -187,11 +192,13 @@ def collect(agent: Agent, runner: Runner, num_steps: int) -> Batch:
 
 def add_targets(rollout: Batch, args: Args) -> Batch:
     advantage = gae(rollout, args.gamma, args.gae_lambda)
-    target = rollout.value + gae(rollout, args.gamma, 1 - (1 - args.gae_lambda) / args.value_horizon)
+    error = gae(rollout, args.gamma, 1 - (1 - args.gae_lambda) / args.value_horizon)
+    if args.norm_reward:  # to fit a surprise of many units, the critic would rewrite the memory that the policy reads
+        error = error / moments(error[rollout.valid].square())[1].sqrt().clamp(min=1)
     if args.norm_adv:
         _, mean, var = moments(advantage[rollout.valid])
         advantage = (advantage - mean) / (var.sqrt() + 1e-8)
-    return rollout._replace(advantage=advantage.float(), target=target.float())
+    return rollout._replace(advantage=advantage.float(), target=(rollout.value + error).float())
 
 
 def gae(rollout: Batch, gamma: float, gae_lambda: float) -> Tensor:
@@ -457,9 +464,11 @@ class CategoricalActor(nn.Module):
         super().__init__()
         self.allowed = nn.Buffer(torch.arange(sizes.max()) < torch.tensor(sizes)[:, None])
         self.net = head(features, self.allowed.numel(), 0.01, args)
+        self.temperature = nn.Buffer(torch.ones(()))
 
     def forward(self, features: Tensor, inputs: Inputs) -> Tensor:
-        return torch.where(self.allowed, self.net(features).unflatten(-1, self.allowed.shape), -math.inf)
+        logits = self.net(features).unflatten(-1, self.allowed.shape) / self.temperature
+        return torch.where(self.allowed, logits, -math.inf)
 
     def act(self, features: Tensor, inputs: Inputs, explore: bool = False) -> Tensor:
         logits = self(features, inputs)

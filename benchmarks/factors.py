@@ -9,6 +9,7 @@ from benchmarks.tasks import TASKS, Task
 Level = dict[str, Any] | Edit  # flags, or an edit of the script
 AS_IS: Level = {}
 KNOWN = TASKS | {f"cue-{d}": replace(TASKS["cue-25"], steps=1500 * d, env_kwargs={"distance": d}) for d in (100, 400)}
+KNOWN["recall"] = Task("cue", "recurrent_rl.audit.envs:audit/Recall-v0", 30_000, 0.25, 1)
 
 
 class Design(NamedTuple):
@@ -97,6 +98,17 @@ DESIGNS = {
             "Quick noise": kept("(3 * self.spread)", "self.spread"),
         },
         longest=50_000,
+    ),
+    # Parts against three ways to end badly: a poor greedy policy, a relapse, and a choice made before it is understood.
+    "ppo-ends": Design(
+        script="ppo_lstm",
+        families={"lander": ["lander"], "recall": ["recall"], "cue-100": ["cue-100"]},
+        factors={
+            "Falling temperature": (AS_IS, {"final_temperature": 1.0}),
+            "Limit on the critic's errors": kept("sqrt().clamp(min=1)\n    if", "sqrt().clamp(1, 1)\n    if"),
+            "Weighed entropy": WEIGHED,
+        },
+        longest=150_000,
     ),
     "wholeseq": Design(
         script="ppo_lstm_wholeseq",

@@ -175,6 +175,13 @@ FAULTS = SMOKE_FAULTS | {
     "noise wider than it is scored": ([PPO], "as_they_were", "mean + self.std()", "mean + 1.2 * self.std()"),
     "entropy weighed by a signed advantage": ([PPO], "entropy_is", "batch.advantage.abs()", "batch.advantage"),
     "a critic with the policy's lambda": ([PPO], "lambda_returns", " / args.value_horizon", ""),
+    "a surprise is fitted whole": (
+        [PPO],
+        "at_most_a_unit",
+        "sqrt().clamp(min=1)\n    if",
+        "sqrt().clamp(1, 1)\n    if",
+    ),
+    "the policy never cools": ([PPO], "cools_late", " / self.temperature", ""),
     "Gumbel noise upside down": ([PPO], "drawn_as_often", "logits + logits.new_tensor", "logits - logits.new_tensor"),
     "a floor under every deviation": ([PPO, DQN], "observations_unit", "min=1e-18", "min=0.1"),
     "observations are not compressed": ([PPO, DQN], "are_compressed", "reals).asinh()", "reals)"),

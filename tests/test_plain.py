@@ -11,7 +11,13 @@ from recurrent_rl.audit.lab import Lab, close
 
 TEXTBOOK = dict(prev_action=False, aux_coef=0.0, gate_horizon=0, encoder_blocks=0, layer_norm=False, norm_obs=False)
 TEXTBOOK |= dict(
-    norm_memory=False, clip_vloss=False, norm_adv=True, value_horizon=1.0, weigh_entropy=False, head_size=16
+    norm_reward=False,
+    norm_memory=False,
+    clip_vloss=False,
+    norm_adv=True,
+    value_horizon=1.0,
+    weigh_entropy=False,
+    head_size=16,
 )
 SHARED = dict(gamma=0.9, gae_lambda=0.8, clip_coef=0.1, ent_coef=0.3, vf_coef=0.7)
 

@@ -55,7 +55,7 @@ def test_training_stops_if_learning_replays_another_policy(script, train, monkey
 @pytest.mark.parametrize("steps", [3, 8])
 def test_only_a_truncation_is_bootstrapped(script, ending, target, steps):
     """The last step's target is wrong: a time limit must add the final observation's value, and a termination not."""
-    lab = Lab(script, env_kwargs={"lengths": [3], "ending": ending}, gamma=0.9)
+    lab = Lab(script, env_kwargs={"lengths": [3], "ending": ending}, gamma=0.9, norm_reward=False)
     with lab.agent.critic.register_forward_hook(lambda module, args, value: torch.full_like(value, 10)):
         batch = lab.make_batch(lab.collect(steps))
     assert batch.target[2].tolist() == pytest.approx([target] * 3)
@@ -95,8 +95,37 @@ def test_advantages_match_their_definition(script):
 def test_the_critics_targets_are_lambda_returns(script):
     """A target is not the value plus the discounted TD errors."""
     for horizon, decay in [(1.0, 0.72), (4.0, 0.855)][: 1 + ("value_horizon" in flags_of(script))]:
-        batch, value, delta = first_episode(script, value_horizon=horizon)
+        batch, value, delta = first_episode(script, value_horizon=horizon, norm_reward=False)
         close(batch.target[:3] - value, discounted(delta, decay), 1e-3)
+
+
+@ours("add_targets")
+@needs("--norm-reward")
+@pytest.mark.parametrize("reward", [0.01, 1000.0])
+def test_a_surprise_moves_the_critic_by_at_most_a_unit(script, reward):
+    """The critic's errors are not cut down to a root mean square of 1, or small ones are touched too."""
+    errors = []
+    for norm_reward in (False, True):
+        lab = Lab(script, stir=False, env_kwargs={"lengths": [1, 5], "rewards": [reward]}, norm_reward=norm_reward)
+        batch = lab.make_batch(lab.collect())
+        errors.append((batch.target - batch.value)[batch.valid])
+    close(errors[1], errors[0] / errors[0].square().mean().sqrt().clamp(min=1))
+
+
+@ours("learn", "CategoricalActor")
+@needs("--final-temperature")
+def test_a_discrete_policy_cools_late(script, train, monkeypatch):
+    """The logits are not divided by a temperature that falls with the cube of the run's progress."""
+    collect, scales = script.collect, []
+
+    def measured(agent, runner, *args):
+        logits = agent.actor(agent.step(runner.inputs, runner.state)[0] * 0 + 1, runner.inputs)
+        scales.append(logits.std().item())
+        return collect(agent, runner, *args)
+
+    monkeypatch.setattr(script, "collect", measured)
+    train(env_kwargs={"lengths": [999]}, learning_rate=0.0, final_temperature=0.2)
+    assert [scales[0] / x for x in scales] == pytest.approx([1 - 0.8 * (i / 5) ** 3 for i in range(5)], rel=1e-4)
 
 
 @textbook("add_targets")
