@@ -119,8 +119,9 @@ def test_a_discrete_policy_cools_late(script, train, monkeypatch):
     collect, scales = script.collect, []
 
     def measured(agent, runner, *args):
-        logits = agent.actor(agent.step(runner.inputs, runner.state)[0] * 0 + 1, runner.inputs)
-        scales.append(logits.std().item())
+        with torch.no_grad():
+            features = torch.ones_like(agent.step(runner.inputs, runner.state)[0])
+            scales.append(agent.actor(features, runner.inputs).std().item())
         return collect(agent, runner, *args)
 
     monkeypatch.setattr(script, "collect", measured)
