@@ -21,7 +21,7 @@ Departures from textbook PPO (Schulman et al. 2017):
 - Observations are standardised (Engstrom et al. 2020), beside a compressed copy (after Hafner et al. 2023).
 - Rewards are centred (after Naik et al. 2024) and scaled, by statistics that forget.
 - The critic has a longer lambda than the policy (Yuan et al. 2025), and the entropy bonus grows with |advantage|.
-- The critic's errors are limited to a unit, and a discrete policy's temperature falls late in a run.
+- The critic's errors are limited to a unit.
 - An auxiliary head predicts the observation's last change (after Jaderberg et al. 2017).
 - Some of the LSTM's units start with long time scales (Tallec and Ollivier 2018), and their output is normalised.
 - The agent sees its previous action (Wang et al. 2016).
@@ -94,7 +94,7 @@ class Args:
     clip_vloss: bool = False  # clip the value's change too, which can starve the critic
     ent_coef: Weight = 0.02  # weight of the entropy bonus
     weigh_entropy: bool = True  # multiply each step's bonus by the size of its advantage
-    final_temperature: Annotated[float, (0.01, 1)] = 0.3  # a discrete policy cools from 1 to this, late in the run
+    final_temperature: Annotated[float, (0.01, 1)] = 1.0  # a discrete policy cools to this; a far cue is found late
     vf_coef: Weight = 0.5  # weight of the value loss
     target_kl: Positive | None = None  # end an update after an epoch whose mean KL exceeds this
     noise_correlation: Share = 0.0  # for Box actions, the first share of the previous one in the mean; try 0.97
