@@ -193,7 +193,7 @@ def collect(agent: Agent, runner: Runner, num_steps: int) -> Batch:
 def add_targets(rollout: Batch, args: Args) -> Batch:
     advantage = gae(rollout, args.gamma, args.gae_lambda)
     error = gae(rollout, args.gamma, 1 - (1 - args.gae_lambda) / args.value_horizon)
-    if args.norm_reward:  # to fit a surprise of many units, the critic would rewrite the memory that the policy reads
+    if args.norm_reward:  # a root mean square of at most 1: fitting a huge surprise would rewrite the policy's memory
         error = error / moments(error[rollout.valid].square())[1].sqrt().clamp(min=1)
     if args.norm_adv:
         _, mean, var = moments(advantage[rollout.valid])
