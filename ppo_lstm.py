@@ -23,7 +23,7 @@ Departures from textbook PPO (Schulman et al. 2017):
 - The critic's errors are limited to a unit, and a discrete policy's temperature falls late in a run.
 - An auxiliary head predicts the observation's last change (after Jaderberg et al. 2017).
 - Some of the LSTM's units start with long time scales (Tallec and Ollivier 2018), and their output is normalised.
-- The agent sees its previous action (Wang et al. 2016).
+- The agent sees its previous action (Wang et al. 2016), and a discrete policy explores by leaning towards it.
 - Rollouts grow during a run (after Smith et al. 2018), Adam has little momentum, and a Box's noise adapts quickly.
 """
 
@@ -94,6 +94,7 @@ class Args:
     clip_vloss: bool = False  # clip the value's change too, which can starve the critic
     ent_coef: Weight = 0.02  # weight of the entropy bonus
     weigh_entropy: bool = True  # multiply each step's bonus by the size of its advantage
+    inertia: Weight = 2.0  # most that is added to the previous discrete action's logit, so that a course is held
     final_temperature: Annotated[float, (0.01, 1)] = 0.3  # a discrete policy cools from 1 to this, late in the run
     vf_coef: Weight = 0.5  # weight of the value loss
     target_kl: Positive | None = None  # end an update after an epoch whose mean KL exceeds this
@@ -128,9 +129,8 @@ def learn(run: Run, runner: Runner) -> None:
     agent, args = run.agent, run.args
     while run.global_step < args.total_timesteps:
         learning_rate = run.set_learning_rate()
-        if isinstance(agent.actor, CategoricalActor):  # so that the greedy policy ends near the one that was trained
-            cooled = (run.global_step / args.total_timesteps) ** 3
-            agent.actor.temperature.fill_(1 + (args.final_temperature - 1) * cooled)
+        if isinstance(agent.actor, CategoricalActor):
+            agent.actor.schedule(run.global_step, args)
         rollout = collect(agent, runner, rollout_length(run.global_step, args))
         if args.norm_reward:
             agent.return_normaliser.update(rollout.reward, rollout.terminated, rollout.valid)
@@ -452,10 +452,17 @@ class CategoricalActor(nn.Module):
         super().__init__()
         self.allowed = nn.Buffer(torch.arange(sizes.max()) < torch.tensor(sizes)[:, None])
         self.net = head(features, self.allowed.numel(), 0.01, args)
-        self.temperature = nn.Buffer(torch.ones(()))
+        self.columns = nn.Buffer(self.allowed.flatten().cumsum(0).view_as(self.allowed), persistent=False)
+        self.temperature, self.inertia = nn.Buffer(torch.ones(())), nn.Buffer(torch.zeros(()))
+
+    def schedule(self, step: int, args: Args) -> None:
+        late = (step / args.total_timesteps) ** 3  # exploration ends, so that the greedy policy is the one trained
+        self.temperature.fill_(1 + (args.final_temperature - 1) * late)
+        self.inertia.fill_(args.inertia * min(step / 50_000, 1) * (1 - late))  # any sooner, it locks in first guesses
 
     def forward(self, features: Tensor, inputs: Inputs) -> Tensor:
         logits = self.net(features).unflatten(-1, self.allowed.shape) / self.temperature
+        logits = logits + self.inertia * inputs.previous[..., self.columns]  # 1 for each factor's previous choice
         return torch.where(self.allowed, logits, -math.inf)
 
     def act(self, features: Tensor, inputs: Inputs, explore: bool = False) -> Tensor:

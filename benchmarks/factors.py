@@ -9,6 +9,7 @@ from benchmarks.tasks import TASKS, Task
 Level = dict[str, Any] | Edit  # flags, or an edit of the script
 AS_IS: Level = {}
 KNOWN = TASKS | {f"cue-{d}": replace(TASKS["cue-25"], steps=1500 * d, env_kwargs={"distance": d}) for d in (100, 400)}
+KNOWN["lander-300k"] = replace(TASKS["lander"], steps=300_000)
 KNOWN["recall"] = Task("cue", "recurrent_rl.audit.envs:audit/Recall-v0", 30_000, 0.25, 1)
 
 
@@ -109,6 +110,13 @@ DESIGNS = {
             "Weighed entropy": WEIGHED,
         },
         longest=150_000,
+    ),
+    # Inertia is full only after 50,000 steps, and is meant for control. The cue task shows what it costs.
+    "ppo-inertia": Design(
+        script="ppo_lstm",
+        families={"lander": ["lander-300k"], "cue-100": ["cue-100"]},
+        factors={"Inertia": (AS_IS, {"inertia": 0.0})},
+        longest=300_000,
     ),
     "wholeseq": Design(
         script="ppo_lstm_wholeseq",

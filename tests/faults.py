@@ -182,6 +182,8 @@ FAULTS = SMOKE_FAULTS | {
         "sqrt().clamp(1, 1)\n    if",
     ),
     "the policy never cools": ([PPO], "cools_late", " / self.temperature", ""),
+    "inertia for the wrong choice": ([PPO], "inertia_favours", "[..., self.columns]", "[..., self.columns - 1]"),
+    "inertia from the first step": ([PPO], "inertia_favours", "min(step / 50_000, 1)", "1"),
     "Gumbel noise upside down": ([PPO], "drawn_as_often", "logits + logits.new_tensor", "logits - logits.new_tensor"),
     "a floor under every deviation": ([PPO, DQN], "observations_unit", "min=1e-18", "min=0.1"),
     "observations are not compressed": ([PPO, DQN], "are_compressed", "reals).asinh()", "reals)"),

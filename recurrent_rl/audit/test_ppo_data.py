@@ -125,8 +125,24 @@ def test_a_discrete_policy_cools_late(script, train, monkeypatch):
         return collect(agent, runner, *args)
 
     monkeypatch.setattr(script, "collect", measured)
-    train(env_kwargs={"lengths": [999]}, learning_rate=0.0, final_temperature=0.2)
+    train(env_kwargs={"lengths": [999]}, learning_rate=0.0, final_temperature=0.2, prev_action=False)
     assert [scales[0] / x for x in scales] == pytest.approx([1 - 0.8 * (i / 5) ** 3 for i in range(5)], rel=1e-4)
+
+
+@ours("CategoricalActor")
+@needs("--inertia", "--prev-action")
+@pytest.mark.parametrize(("step", "pull"), [(0, 0), (20_000, 1.1988), (100_000, 2.625), (200_000, 0)])
+def test_inertia_favours_each_factors_previous_choice(script, step, pull):
+    """--inertia goes to other logits than the previous action's, outlasts an episode, or does not rise and fade."""
+    lab = Lab(script, env_kwargs={"actions": "multi", "lengths": [3]}, inertia=3.0, total_timesteps=200_000)
+    actor = lab.agent.actor
+    actor.schedule(step, lab.args)
+    with actor.net.register_forward_hook(lambda module, args, logits: 0 * logits):
+        rollout = lab.collect(5)
+        logits = actor(lab.features().expand(5, -1, -1), rollout.inputs)
+    wanted = torch.zeros_like(logits)
+    wanted[1:3].scatter_(-1, rollout.action[:2, ..., None], pull)  # steps 0 and 4 each begin an episode
+    close(logits[rollout.valid][:, actor.allowed], wanted[rollout.valid][:, actor.allowed])
 
 
 @textbook("add_targets")

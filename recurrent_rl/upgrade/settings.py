@@ -28,6 +28,7 @@ PPO_BEFORE: dict[str, Any] = dict(
     anneal_noise=False,
     value_horizon=1.0,
     weigh_entropy=False,
+    inertia=0.0,
     final_temperature=1.0,
     whiten=False,
     steady_aux=False,
