@@ -264,6 +264,7 @@ FAULTS = SMOKE_FAULTS | {
 # The checks that see these set a flag that a fork may delete.
 NEED_A_FLAG = ["the reward's sign", "a negated bonus", "a bonus paid to the wrong env", "a bonus paid a step early"]
 NEED_A_FLAG += ["the auxiliary loss covers noise", "the auxiliary head looks ahead", "a surprise is fitted whole"]
+NEED_A_FLAG += ["inertia for the wrong choice", "inertia from the first step"]
 
 
 def plantings():

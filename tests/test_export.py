@@ -40,6 +40,8 @@ def test_the_export_acts_as_the_checkpoint_does(name, env, kwargs, flags):
     for key, x in saved["agent"].items():  # so that actions vary
         if key.startswith("actor") and x.ndim == 2 and x.is_floating_point():
             x.normal_(0, 0.2)
+        if key == "actor.inertia":  # as in the middle of a long run
+            x.fill_(0.3)
     saved["agent"]["encoder.brightest"] /= 2  # so that a graph that divided by 255 would show
     torch.save(saved | {"fingerprint": script.fingerprint(saved)}, "run/checkpoint.pt")
     export(Path("run/checkpoint.pt"), Path("out/policy.onnx"))

@@ -43,3 +43,14 @@ def test_rollouts_grow_unless_their_length_is_given(script):
     assert lengths() == [32, 100, 200]
     assert lengths(num_steps=500) == [500] * 3
     assert lengths(total_timesteps=95)[0] == 10
+
+
+def test_a_checkpoint_keeps_the_inertia_that_it_last_acted_with(script, train):
+    folder, _ = train(inertia=1e6, learning_rate=0.0, env_kwargs={"lengths": [999]})
+    policy, first_choices = script.load_agent(folder / "checkpoint.pt"), set()
+    for _ in range(20):
+        policy.reset()
+        actions = [policy.predict([t, 0, 0], episode_start=False, deterministic=False)[0].item() for t in range(5)]
+        assert len(set(actions)) == 1
+        first_choices.add(actions[0])
+    assert len(first_choices) > 1
