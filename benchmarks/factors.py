@@ -111,10 +111,10 @@ DESIGNS = {
         },
         longest=150_000,
     ),
-    # Inertia is full only after 50,000 steps, and is meant for control. The cue task shows what it costs.
+    # Inertia is full only after 50,000 steps, and the stall that it is meant for comes later still.
     "ppo-inertia": Design(
         script="ppo_lstm",
-        families={"lander": ["lander-300k"], "cue-100": ["cue-100"]},
+        families={"lander": ["lander-300k"]},
         factors={"Inertia": (AS_IS, {"inertia": 0.0})},
         longest=300_000,
     ),
