@@ -94,7 +94,7 @@ class Args:
     clip_vloss: bool = False  # clip the value's change too, which can starve the critic
     ent_coef: Weight = 0.02  # weight of the entropy bonus
     weigh_entropy: bool = True  # multiply each step's bonus by the size of its advantage
-    inertia: Weight = 2.0  # most that is added to the previous discrete action's logit, so that a course is held
+    inertia: Weight = 2.0  # added to the previous discrete action's logit mid-run, so that exploration has streaks
     final_temperature: Annotated[float, (0.01, 1)] = 1.0  # a discrete policy cools to this; a far cue is found late
     vf_coef: Weight = 0.5  # weight of the value loss
     target_kl: Positive | None = None  # end an update after an epoch whose mean KL exceeds this
@@ -474,7 +474,7 @@ class CategoricalActor(nn.Module):
 
     def forward(self, features: Tensor, inputs: Inputs) -> Tensor:
         logits = self.net(features).unflatten(-1, self.allowed.shape) / self.temperature
-        logits = logits + self.inertia * inputs.previous[..., self.columns]  # 1 for each factor's previous choice
+        logits = logits + self.inertia * inputs.previous[..., self.columns]  # the flat one-hot, laid out as the logits
         return torch.where(self.allowed, logits, -math.inf)
 
     def act(self, features: Tensor, inputs: Inputs, explore: bool = False) -> Tensor:
