@@ -22,6 +22,7 @@ Departures from textbook PPO (Schulman et al. 2017):
 - Rewards are centred (after Naik et al. 2024) and scaled, by statistics that forget.
 - The critic has a longer lambda than the policy (Yuan et al. 2025), and the entropy bonus grows with |advantage|.
 - The critic's errors are limited to a unit.
+- A log barrier keeps each choice alive (Agarwal et al. 2021), and a lost agent is paid for unusual inputs.
 - An auxiliary head predicts the observation's last change (after Jaderberg et al. 2017).
 - Some of the LSTM's units start with long time scales (Tallec and Ollivier 2018), and their output is normalised.
 - The agent sees its previous action (Wang et al. 2016), and a discrete policy explores by leaning towards it.
@@ -94,6 +95,8 @@ class Args:
     clip_vloss: bool = False  # clip the value's change too, which can starve the critic
     ent_coef: Weight = 0.02  # weight of the entropy bonus
     weigh_entropy: bool = True  # multiply each step's bonus by the size of its advantage
+    barrier_coef: Weight = 0.0  # weight of the discrete choices' mean log-probability; it can drown a far cue
+    novelty_coef: Weight = 0.1  # bonus for unusual inputs while all steps cost the same; only with --norm-reward
     inertia: Weight = 2.0  # added to the previous discrete action's logit mid-run, so that exploration has streaks
     final_temperature: Annotated[float, (0.01, 1)] = 1.0  # a discrete policy cools to this; a far cue is found late
     vf_coef: Weight = 0.5  # weight of the value loss
@@ -134,7 +137,8 @@ def learn(run: Run, runner: Runner) -> None:
         rollout = collect(agent, runner, rollout_length(run.global_step, args))
         if args.norm_reward:
             agent.return_normaliser.update(rollout.reward, rollout.terminated, rollout.valid)
-            rollout = rollout._replace(reward=agent.return_normaliser(rollout.reward, rollout.terminated))
+            bonus = args.novelty_coef * (1 - run.global_step / args.total_timesteps) * novelty(agent.encoder, rollout)
+            rollout = rollout._replace(reward=agent.return_normaliser(rollout.reward, rollout.terminated) + bonus)
         metrics = update(agent, run.optimizer, add_targets(rollout, args), args)
         # Only now may the inputs' statistics move: the update had to see the inputs as they were when acting.
         agent.encoder.update(rollout.inputs, rollout.valid)
@@ -183,11 +187,19 @@ def collect(agent: Agent, runner: Runner, num_steps: int) -> Batch:
     stacked = to_device(torch.utils.data.default_collate(steps), runner.state.device)
     features = stacked.pop("features")
     with torch.no_grad():  # acting needs neither log-probabilities nor values, so all steps get them at once
-        logprob, _ = agent.actor.score(features, stacked["inputs"], stacked["action"])
+        logprob, *_ = agent.actor.score(features, stacked["inputs"], stacked["action"])
         value = agent.value(features, stacked["inputs"])
         last_features, _ = agent.step(runner.inputs, runner.state)
         next_value = torch.cat([value[1:], agent.value(last_features, runner.inputs)[None]])
     return Batch(**stacked, logprob=logprob, value=value, next_value=next_value)
+
+
+def novelty(encoder: Encoder, rollout: Batch) -> Tensor:
+    """How unusual the inputs [T, N] are. It is 0 unless the agent is lost: all steps cost the same, and none ends."""
+    _, cost, var = moments(-rollout.reward[rollout.valid])
+    is_lost = (var.sqrt() < 1e-9 * cost) & (all_sum(rollout.terminated[rollout.valid].sum()) == 0)
+    size = encoder.normaliser(encoder.views(rollout.inputs.vector)).square().mean(-1).sqrt().nan_to_num()  # if empty
+    return is_lost * (size - moments(size[rollout.valid])[1])
 
 
 def add_targets(rollout: Batch, args: Args) -> Batch:
@@ -247,7 +259,7 @@ def gather(batch: Batch, index: Tensor) -> Batch:
 def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor], Tensor]:
     """The loss of a minibatch, the means to log, and each step's log-ratio of new to old probability."""
     features = agent(batch.inputs, batch.state[0], batch.valid)
-    logprob, entropy = agent.actor.score(features, batch.inputs, batch.action)
+    logprob, entropy, barrier = agent.actor.score(features, batch.inputs, batch.action)
     log_ratio = torch.where(batch.valid, logprob - batch.logprob, 0)  # padding must not overflow the exponential
     ratio = log_ratio.exp()
     clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
@@ -261,7 +273,7 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
 
     # Noise drives a policy to commit where advantages are large, so that is where the bonus must hold it back.
     bonus = entropy * batch.advantage.abs() if args.weigh_entropy else entropy
-    loss = policy_loss - args.ent_coef * bonus + args.vf_coef * value_loss  # [L, B]
+    loss = policy_loss - args.ent_coef * bonus - args.barrier_coef * barrier + args.vf_coef * value_loss  # [L, B]
     logged = dict(policy_loss=policy_loss, value_loss=value_loss, entropy=entropy)
     if args.aux_coef:
         logged["aux_loss"] = agent.aux_loss(features, batch.inputs)
@@ -483,11 +495,12 @@ class CategoricalActor(nn.Module):
             logits = logits + logits.new_tensor(RANDOM.gumbel(size=logits.shape))
         return logits.argmax(-1)
 
-    def score(self, features: Tensor, inputs: Inputs, action: Tensor) -> tuple[Tensor, Tensor]:
-        """The action's log-probability and the policy's entropy, one of each a step."""
+    def score(self, features: Tensor, inputs: Inputs, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The action's log-probability, the entropy, and a barrier, whose gradient stays as a probability nears 0."""
         logprobs = self(features, inputs).log_softmax(-1)
         entropy = -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum((-2, -1))  # clamped, as 0 times -inf is NaN
-        return logprobs.gather(-1, action[..., None]).sum((-2, -1)), entropy
+        barrier = logprobs.where(logprobs > -math.inf, math.nan).nanmean(-1).sum(-1)  # over the legal choices
+        return logprobs.gather(-1, action[..., None]).sum((-2, -1)), entropy, barrier
 
 
 class GaussianActor(nn.Module):
@@ -512,9 +525,9 @@ class GaussianActor(nn.Module):
         mean = self(features, inputs)
         return mean + self.std() * mean.new_tensor(RANDOM.normal(size=mean.shape)) if explore else mean
 
-    def score(self, features: Tensor, inputs: Inputs, action: Tensor) -> tuple[Tensor, Tensor]:
+    def score(self, features: Tensor, inputs: Inputs, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         normal = torch.distributions.Normal(self(features, inputs), self.std(), validate_args=False)
-        return normal.log_prob(action).sum(-1), normal.entropy().sum(-1)
+        return normal.log_prob(action).sum(-1), normal.entropy().sum(-1), action.new_zeros(())  # no barrier
 
 
 def head(inputs: int, outputs: int, gain: float, args: Args) -> nn.Sequential:

@@ -10,6 +10,7 @@ Level = dict[str, Any] | Edit  # flags, or an edit of the script
 AS_IS: Level = {}
 KNOWN = TASKS | {f"cue-{d}": replace(TASKS["cue-25"], steps=1500 * d, env_kwargs={"distance": d}) for d in (100, 400)}
 KNOWN["lander-300k"] = replace(TASKS["lander"], steps=300_000)
+KNOWN["cue-50-to-100"] = replace(KNOWN["cue-100"], env_kwargs={"distance": 100, "shortest": 50})
 KNOWN["recall"] = Task("cue", "recurrent_rl.audit.envs:audit/Recall-v0", 30_000, 0.25, 1)
 
 
@@ -117,6 +118,19 @@ DESIGNS = {
         families={"lander": ["lander-300k"]},
         factors={"Inertia": (AS_IS, {"inertia": 0.0})},
         longest=300_000,
+    ),
+    # Two traps: a choice that dies before it is understood, and a goal that no reward points to.
+    "ppo-barrier": Design(
+        script="ppo_lstm",
+        families={"cue": ["cue-50-to-100"]},
+        factors={"Log barrier": (AS_IS, {"barrier_coef": 0.0})},
+        longest=150_000,
+    ),
+    "ppo-novelty": Design(
+        script="ppo_lstm",
+        families={"cliff": ["cliff"]},
+        factors={"Novelty while lost": (AS_IS, {"novelty_coef": 0.0})},
+        longest=40_000,
     ),
     "wholeseq": Design(
         script="ppo_lstm_wholeseq",
