@@ -201,8 +201,9 @@ def novelty(encoder: Encoder, rollout: Batch) -> Tensor:
     """How unusual the inputs [T, N] are. It is 0 unless the agent is lost: all steps cost the same, and none ends."""
     _, cost, var = moments(-rollout.reward[rollout.valid])
     is_lost = (var.sqrt() < 1e-9 * cost) & (all_sum(rollout.terminated[rollout.valid].sum()) == 0)
-    size = encoder.normaliser(encoder.views(rollout.inputs.vector)).square().mean(-1).sqrt().nan_to_num()  # if empty
-    return is_lost * (size - moments(size[rollout.valid])[1])
+    standardised = encoder.normaliser(encoder.views(rollout.inputs.vector))
+    size = standardised.square().mean(-1).sqrt().nan_to_num()  # images alone leave no entry to take a mean of
+    return is_lost * (size - moments(size[rollout.valid])[1])  # centred, or the agent would be paid for staying lost
 
 
 def add_targets(rollout: Batch, args: Args) -> Batch:

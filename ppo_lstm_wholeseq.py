@@ -22,7 +22,7 @@ Departures from textbook PPO (Schulman et al. 2017):
 - Rewards are centred (after Naik et al. 2024) and scaled, by statistics that forget.
 - The critic has a longer lambda than the policy (Yuan et al. 2025), and the entropy bonus grows with |advantage|.
 - The critic's errors are limited to a unit.
-- A log barrier keeps each choice alive (Agarwal et al. 2021), and a lost agent is paid for unusual inputs.
+- While every step costs the same and none ends, the agent is paid for unusual inputs.
 - An auxiliary head predicts the observation's last change (after Jaderberg et al. 2017).
 - Some of the LSTM's units start with long time scales (Tallec and Ollivier 2018), and their output is normalised.
 - The agent sees its previous action (Wang et al. 2016), and a discrete policy explores by leaning towards it.
@@ -198,8 +198,9 @@ def novelty(encoder: Encoder, rollout: Batch) -> Tensor:
     """How unusual the inputs [T, N] are. It is 0 unless the agent is lost: all steps cost the same, and none ends."""
     _, cost, var = moments(-rollout.reward[rollout.valid])
     is_lost = (var.sqrt() < 1e-9 * cost) & (all_sum(rollout.terminated[rollout.valid].sum()) == 0)
-    size = encoder.normaliser(encoder.views(rollout.inputs.vector)).square().mean(-1).sqrt().nan_to_num()  # if empty
-    return is_lost * (size - moments(size[rollout.valid])[1])
+    standardised = encoder.normaliser(encoder.views(rollout.inputs.vector))
+    size = standardised.square().mean(-1).sqrt().nan_to_num()  # images alone leave no entry to take a mean of
+    return is_lost * (size - moments(size[rollout.valid])[1])  # centred, or the agent would be paid for staying lost
 
 
 def add_targets(rollout: Batch, args: Args) -> Batch:

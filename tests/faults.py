@@ -184,6 +184,10 @@ FAULTS = SMOKE_FAULTS | {
     "the policy never cools": ([PPO], "cools_late", " / self.temperature", ""),
     "inertia for the wrong choice": ([PPO], "inertia_favours", "[..., self.columns]", "[..., self.columns - 1]"),
     "inertia from the first step": ([PPO], "inertia_favours", "min(step / 50_000, 1)", "1"),
+    "a barrier that kills choices": ([PPO], "barrier_pulls", "- args.barrier_coef", "+ args.barrier_coef"),
+    "a barrier that gives up": ([PPO], "barrier_pulls", "logprobs > -math.inf", "logprobs > -20"),
+    "novelty after the goal is found": ([PPO], "lost_agent", ".sum()) == 0)", ".sum()) >= 0)"),
+    "novelty while all is well": ([PPO], "lost_agent", "1e-9 * cost)", "1e-9 * cost.abs())"),
     "Gumbel noise upside down": ([PPO], "drawn_as_often", "logits + logits.new_tensor", "logits - logits.new_tensor"),
     "a floor under every deviation": ([PPO, DQN], "observations_unit", "min=1e-18", "min=0.1"),
     "observations are not compressed": ([PPO, DQN], "are_compressed", "reals).asinh()", "reals)"),
@@ -265,6 +269,7 @@ FAULTS = SMOKE_FAULTS | {
 NEED_A_FLAG = ["the reward's sign", "a negated bonus", "a bonus paid to the wrong env", "a bonus paid a step early"]
 NEED_A_FLAG += ["the auxiliary loss covers noise", "the auxiliary head looks ahead", "a surprise is fitted whole"]
 NEED_A_FLAG += ["inertia for the wrong choice", "inertia from the first step"]
+NEED_A_FLAG += ["novelty after the goal is found", "novelty while all is well"]
 
 
 def plantings():

@@ -145,6 +145,37 @@ def test_inertia_favours_each_factors_previous_choice(script, step, pull):
     close(logits[rollout.valid][:, actor.allowed], wanted[rollout.valid][:, actor.allowed])
 
 
+@ours("learn", "novelty")
+@needs("--novelty-coef", "--norm-reward")
+@pytest.mark.parametrize(
+    ("rewards", "ending", "is_lost"),
+    [
+        ([-0.1], "truncated", True),
+        ([-0.1], "terminated", False),
+        ([-0.1, -0.1001], "truncated", False),
+        ([0.0], "truncated", False),
+        ([0.1], "truncated", False),
+    ],
+)
+def test_only_a_lost_agent_is_paid_for_unusual_inputs(script, train, monkeypatch, rewards, ending, is_lost):
+    """A bonus comes although rewards vary, cost nothing or end; or it is not the inputs' centred size, fading."""
+    add_targets, collect, paid, sizes = script.add_targets, script.collect, [], []
+
+    def measured(agent, *args):
+        rollout = collect(agent, *args)
+        shown = agent.encoder.normaliser(agent.encoder.views(rollout.inputs.vector[rollout.valid]))
+        sizes.append(shown.norm(dim=-1) / math.sqrt(shown.shape[-1]))
+        return rollout
+
+    monkeypatch.setattr(script, "collect", measured)
+    monkeypatch.setattr(script, "add_targets", lambda x, args: paid.append(x.reward[x.valid]) or add_targets(x, args))
+    for coef in (0.0, 2.0):
+        train(env_kwargs={"lengths": [3], "rewards": rewards, "ending": ending}, novelty_coef=coef, total_timesteps=54)
+    assert len(paid) == 6
+    for plain, with_bonus, size, weight in zip(paid[:3], paid[3:], sizes[3:], [2, 4 / 3, 2 / 3], strict=True):
+        close(with_bonus - plain, is_lost * weight * (size - size.mean()))
+
+
 @textbook("add_targets")
 def test_advantages_are_standardised_over_real_steps(script):
     """Idle steps enter the mean or the deviation of the advantages."""
