@@ -101,7 +101,8 @@ def test_a_constant_added_to_endless_rewards_goes_into_their_level(script, train
 @only("ppo")
 @pytest.mark.parametrize("offset", [0.0, -1.0])
 def test_a_policy_does_not_commit_while_rewards_tell_nothing(script, train, offset):
-    folder, _ = train(**QUICK | dict(total_timesteps=2000), env_kwargs={"silent": 10**9, "offset": offset})
+    flags = dict(total_timesteps=2000) | (dict(novelty_coef=0.0) if offset else {})  # a constant cost calls for novelty
+    folder, _ = train(**QUICK | flags, env_kwargs={"silent": 10**9, "offset": offset})
     assert min(scalars(folder)["losses/entropy"].values()) > 0.66
     assert max(scalars(folder)["losses/value_loss"].values()) == 0  # Adam would blow any remainder up
 
