@@ -51,7 +51,7 @@ EXPERIMENTS = {
     "cartpole-4-frames": run(PPO, CARTPOLE, 1e5, seeds=3, **NO_MEMORY, frame_stack=4),
     "cartpole-no-memory": run(PPO, CARTPOLE, 1e5, seeds=3, **NO_MEMORY),
     "cue-100": cue(PPO, 3e5, distance=100),
-    "cue-50-to-100": cue(PPO, 3e5, seeds=3, distance=100, shortest=50),
+    "cue-50-to-100": cue(PPO, 3e5, distance=100, shortest=50),
     "dqn-cue-30": cue(DQN, 1e5, distance=30),
     "dqn-cue-100": cue(DQN, 3e5, distance=100),
     "dqn-cue-50-to-100": cue(DQN, 3e5, seeds=3, distance=100, shortest=50),
