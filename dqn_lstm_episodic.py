@@ -24,7 +24,7 @@ Departures from textbook recurrent DQN (Hausknecht and Stone 2015):
 - A random action is held for several steps (after Dabney et al. 2021).
 - Q-values and a copy of the observation are compressed (after Hafner et al. 2023), and observations standardised.
 - Rewards are centred (after Naik et al. 2024) and scaled, by statistics that forget.
-- An auxiliary head predicts the observation's last change (after Jaderberg et al. 2017).
+- Auxiliary heads predict the observation's last change and the action's reward (after Jaderberg et al. 2017).
 - Some of the LSTM's units start with long time scales (Tallec and Ollivier 2018), and their output is normalised.
 - The agent sees its previous action (Wang et al. 2016).
 """
@@ -81,7 +81,7 @@ class Args:
     anneal_lr: bool = True  # lower the learning rate linearly to 0
     max_grad_norm: Positive = 1.0  # largest norm of the gradient; if it often binds, rare losses count for too little
     gamma: Share = 0.993  # discount factor
-    aux_coef: Weight = 1.0  # weight of the loss for predicting the observation's last change
+    aux_coef: Weight = 1.0  # weight of the losses for predicting the observation's last change and the reward
     buffer_size: Steps = 300_000  # env steps that the replay of each process holds
     learning_starts: Count | None = None  # random steps first; by default 5,000, or a quarter of the run or the replay
     train_frequency: Steps = 64  # env steps of each process between updates
@@ -274,7 +274,9 @@ def dqn_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
     logged = dict(td_loss=loss, q_values=taken)
     if args.aux_coef:
         logged["aux_loss"] = agent.aux_loss(features, batch.inputs)
-        loss = loss + args.aux_coef * logged["aux_loss"]
+        payoff = standardise(batch.reward, batch.valid & ~batch.terminated)
+        logged["reward_loss"] = agent.reward_loss(features, batch.inputs, payoff)
+        loss = loss + args.aux_coef * (logged["aux_loss"] + logged["reward_loss"])
     means = {f"losses/{name}": masked_mean(x.detach(), batch.valid) for name, x in logged.items()}
     return masked_mean(loss, batch.valid), means, torch.where(batch.valid, taken.detach() - target, 0)
 
@@ -326,6 +328,11 @@ def masked_mean(x: Tensor, valid: Tensor) -> Tensor:
     return torch.where(valid, x, 0).sum() / valid.sum().clamp(min=1)
 
 
+def standardise(x: Tensor, valid: Tensor) -> Tensor:
+    _, mean, var = moments(x[valid])
+    return ((x - mean) / (var.sqrt() + 1e-8)).float()
+
+
 # ---- The network ----
 
 
@@ -341,6 +348,7 @@ class Agent(nn.Module):
         self.memory = Memory(args.lstm_size, args)
         self.actor = DuelingActor(features, spaces.action.sizes, args)
         self.aux = linear(features, max(spaces.float_size, 1), gain=0.01)
+        self.reward_head = linear(features, spaces.previous_size - args.prev_reward, gain=0.0)
         # A part of the agent, so that checkpoints hold it. It shares the inputs' statistics.
         shared = [spaces, args, self.encoder.normaliser, self.encoder.change_normaliser]
         self.target = copy.deepcopy(self, {id(x): x for x in shared}).requires_grad_(False)
@@ -372,6 +380,12 @@ class Agent(nn.Module):
         is_smooth = changes.std < 0.7 * levels.std[:floats]  # symbols and noise are left out
         error = (self.aux(features[1:]) - changes(inputs.vector[..., :floats].diff(dim=0))) * is_smooth
         return nn.functional.pad(error.abs().sum(-1) / self.aux.out_features, (0, 0, 1, 0))  # the first is not known
+
+    def reward_loss(self, features: Tensor, inputs: Inputs, payoff: Tensor) -> Tensor:
+        """What an action pays at once is a far cleaner lesson than a return, which all later steps add noise to."""
+        action = inputs.previous[1:, :, : self.reward_head.out_features]  # the next step shows it, so the last has none
+        guess = (self.reward_head(features[:-1]) * action).sum(-1)
+        return nn.functional.pad(nn.functional.huber_loss(guess, payoff[:-1], reduction="none"), (0, 0, 1, 0))
 
 
 class Encoder(nn.Module):

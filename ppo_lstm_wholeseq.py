@@ -23,7 +23,7 @@ Departures from textbook PPO (Schulman et al. 2017):
 - The critic has a longer lambda than the policy (Yuan et al. 2025), and the entropy bonus grows with |advantage|.
 - The critic's errors are limited to a unit.
 - While every step costs the same and none ends, the agent is paid for unusual inputs.
-- An auxiliary head predicts the observation's last change (after Jaderberg et al. 2017).
+- Auxiliary heads predict the observation's last change and the action's reward (after Jaderberg et al. 2017).
 - Some of the LSTM's units start with long time scales (Tallec and Ollivier 2018), and their output is normalised.
 - The agent sees its previous action (Wang et al. 2016), and a discrete policy explores by leaning towards it.
 - Rollouts grow during a run (after Smith et al. 2018), Adam has little momentum, and a Box's noise adapts quickly.
@@ -82,7 +82,7 @@ class Args:
     anneal_lr: bool = True  # lower the learning rate linearly to 0
     max_grad_norm: Positive = 10.0  # largest norm of the gradient; if it often binds, rare losses count for too little
     gamma: Share = 0.996  # discount factor
-    aux_coef: Weight = 2.0  # weight of the loss for predicting the observation's last change
+    aux_coef: Weight = 2.0  # weight of the losses for predicting the observation's last change and the reward
     num_steps: Size | None = None  # steps of each env in a rollout; by default they grow from 32 during the run
     longest_rollout: Size = 2048  # where that growth ends, and so the longest sequence that gradients flow through
     num_minibatches: Size = 4  # minibatches in an epoch
@@ -95,7 +95,6 @@ class Args:
     clip_vloss: bool = False  # clip the value's change too, which can starve the critic
     ent_coef: Weight = 0.02  # weight of the entropy bonus
     weigh_entropy: bool = True  # multiply each step's bonus by the size of its advantage
-    barrier_coef: Weight = 0.0  # weight of the discrete choices' mean log-probability; it can drown a far cue
     novelty_coef: Weight = 0.1  # bonus for unusual inputs while all steps cost the same; only with --norm-reward
     inertia: Weight = 2.0  # added to the previous discrete action's logit mid-run, so that exploration has streaks
     final_temperature: Annotated[float, (0.01, 1)] = 1.0  # a discrete policy cools to this; a far cue is found late
@@ -171,8 +170,9 @@ class Batch(NamedTuple):
     logprob: Tensor
     value: Tensor
     next_value: Tensor
-    advantage: Any = None  # `add_targets` fills in these two
+    advantage: Any = None  # `add_targets` fills in these three
     target: Any = None
+    payoff: Any = None  # the reward, standardised for the auxiliary loss
 
 
 def collect(agent: Agent, runner: Runner, num_steps: int) -> Batch:
@@ -187,7 +187,7 @@ def collect(agent: Agent, runner: Runner, num_steps: int) -> Batch:
     stacked = to_device(torch.utils.data.default_collate(steps), runner.state.device)
     features = stacked.pop("features")
     with torch.no_grad():  # acting needs neither log-probabilities nor values, so all steps get them at once
-        logprob, *_ = agent.actor.score(features, stacked["inputs"], stacked["action"])
+        logprob, _ = agent.actor.score(features, stacked["inputs"], stacked["action"])
         value = agent.value(features, stacked["inputs"])
         last_features, _ = agent.step(runner.inputs, runner.state)
         next_value = torch.cat([value[1:], agent.value(last_features, runner.inputs)[None]])
@@ -209,9 +209,9 @@ def add_targets(rollout: Batch, args: Args) -> Batch:
     if args.norm_reward:  # a root mean square of at most 1: fitting a huge surprise would rewrite the policy's memory
         error = error / moments(error[rollout.valid].square())[1].sqrt().clamp(min=1)
     if args.norm_adv:
-        _, mean, var = moments(advantage[rollout.valid])
-        advantage = (advantage - mean) / (var.sqrt() + 1e-8)
-    return rollout._replace(advantage=advantage.float(), target=(rollout.value + error).float())
+        advantage = standardise(advantage, rollout.valid)
+    payoff = standardise(rollout.reward.double(), rollout.valid & ~rollout.terminated)
+    return rollout._replace(advantage=advantage.float(), target=(rollout.value + error).float(), payoff=payoff)
 
 
 def gae(rollout: Batch, gamma: float, gae_lambda: float) -> Tensor:
@@ -260,7 +260,7 @@ def gather(batch: Batch, index: Tensor) -> Batch:
 def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor], Tensor]:
     """The loss of a minibatch, the means to log, and each step's log-ratio of new to old probability."""
     features = agent(batch.inputs, batch.state[0], batch.valid)
-    logprob, entropy, barrier = agent.actor.score(features, batch.inputs, batch.action)
+    logprob, entropy = agent.actor.score(features, batch.inputs, batch.action)
     log_ratio = torch.where(batch.valid, logprob - batch.logprob, 0)  # padding must not overflow the exponential
     ratio = log_ratio.exp()
     clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
@@ -274,11 +274,12 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
 
     # Noise drives a policy to commit where advantages are large, so that is where the bonus must hold it back.
     bonus = entropy * batch.advantage.abs() if args.weigh_entropy else entropy
-    loss = policy_loss - args.ent_coef * bonus - args.barrier_coef * barrier + args.vf_coef * value_loss  # [L, B]
+    loss = policy_loss - args.ent_coef * bonus + args.vf_coef * value_loss  # [L, B]
     logged = dict(policy_loss=policy_loss, value_loss=value_loss, entropy=entropy)
     if args.aux_coef:
         logged["aux_loss"] = agent.aux_loss(features, batch.inputs)
-        loss = loss + args.aux_coef * logged["aux_loss"]
+        logged["reward_loss"] = agent.reward_loss(features, batch.inputs, batch.payoff)
+        loss = loss + args.aux_coef * (logged["aux_loss"] + logged["reward_loss"])
     with torch.no_grad():
         logged |= dict(approx_kl=ratio - 1 - log_ratio, clipfrac=(ratio != clipped_ratio).float())
         means = {f"losses/{name}": masked_mean(x, batch.valid) for name, x in logged.items()}
@@ -340,6 +341,11 @@ def masked_mean(x: Tensor, valid: Tensor) -> Tensor:
     return torch.where(valid, x, 0).sum() / valid.sum().clamp(min=1)
 
 
+def standardise(x: Tensor, valid: Tensor) -> Tensor:
+    _, mean, var = moments(x[valid])
+    return ((x - mean) / (var.sqrt() + 1e-8)).float()
+
+
 # ---- The network ----
 
 
@@ -357,6 +363,7 @@ class Agent(nn.Module):
         self.actor = (GaussianActor if is_box else CategoricalActor)(features, spaces.action.sizes, args)
         self.critic = head(features, 1, 0.0, args)  # at 0, so that no action seems better before any reward
         self.aux = linear(features, max(spaces.float_size, 1), gain=0.01)
+        self.reward_head = linear(features, spaces.previous_size - args.prev_reward, gain=0.0)
         self.return_normaliser = ReturnNormaliser(args.gamma)
 
     def initial_state(self, n: int) -> Tensor:
@@ -388,6 +395,12 @@ class Agent(nn.Module):
         is_smooth = changes.std < 0.7 * levels.std[:floats]  # symbols and noise are left out
         error = (self.aux(features[1:]) - changes(inputs.vector[..., :floats].diff(dim=0))) * is_smooth
         return nn.functional.pad(error.abs().sum(-1) / self.aux.out_features, (0, 0, 1, 0))  # the first is not known
+
+    def reward_loss(self, features: Tensor, inputs: Inputs, payoff: Tensor) -> Tensor:
+        """What an action pays at once is a far cleaner lesson than a return, which all later steps add noise to."""
+        action = inputs.previous[1:, :, : self.reward_head.out_features]  # the next step shows it, so the last has none
+        guess = (self.reward_head(features[:-1]) * action).sum(-1)
+        return nn.functional.pad(nn.functional.huber_loss(guess, payoff[:-1], reduction="none"), (0, 0, 1, 0))
 
 
 class Encoder(nn.Module):
@@ -496,12 +509,11 @@ class CategoricalActor(nn.Module):
             logits = logits + logits.new_tensor(RANDOM.gumbel(size=logits.shape))
         return logits.argmax(-1)
 
-    def score(self, features: Tensor, inputs: Inputs, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The action's log-probability, the entropy, and a barrier, whose gradient stays as a probability nears 0."""
+    def score(self, features: Tensor, inputs: Inputs, action: Tensor) -> tuple[Tensor, Tensor]:
+        """The action's log-probability and the policy's entropy, one of each a step."""
         logprobs = self(features, inputs).log_softmax(-1)
         entropy = -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum((-2, -1))  # clamped, as 0 times -inf is NaN
-        barrier = logprobs.where(logprobs > -math.inf, math.nan).nanmean(-1).sum(-1)  # over the legal choices
-        return logprobs.gather(-1, action[..., None]).sum((-2, -1)), entropy, barrier
+        return logprobs.gather(-1, action[..., None]).sum((-2, -1)), entropy
 
 
 class GaussianActor(nn.Module):
@@ -526,9 +538,9 @@ class GaussianActor(nn.Module):
         mean = self(features, inputs)
         return mean + self.std() * mean.new_tensor(RANDOM.normal(size=mean.shape)) if explore else mean
 
-    def score(self, features: Tensor, inputs: Inputs, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def score(self, features: Tensor, inputs: Inputs, action: Tensor) -> tuple[Tensor, Tensor]:
         normal = torch.distributions.Normal(self(features, inputs), self.std(), validate_args=False)
-        return normal.log_prob(action).sum(-1), normal.entropy().sum(-1), action.new_zeros(())  # no barrier
+        return normal.log_prob(action).sum(-1), normal.entropy().sum(-1)
 
 
 def head(inputs: int, outputs: int, gain: float, args: Args) -> nn.Sequential:

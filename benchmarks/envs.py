@@ -289,5 +289,24 @@ class Dart(_Task):
         return np.float32(0.8) * np.sin(2 * self.target[::-1]).astype(np.float32)
 
 
+class Echo(_Task):
+    """Name the symbol that came three steps ago. A right answer on each step that has one adds up to 1."""
+
+    observation_space, action_space, has_deadline = Discrete(5), Discrete(5), True
+
+    def start(self) -> None:
+        self.symbols: list[int] = []
+
+    def look(self) -> Any:
+        self.symbols.append(int(self.np_random.integers(5)))
+        return self.symbols[-1]
+
+    def apply(self, action: Any) -> float:
+        return (self.t >= 3 and action == self.best_action()) / (self.steps - 3)
+
+    def best_action(self) -> Any:
+        return self.symbols[max(self.t - 3, 0)]
+
+
 for _env in _Task.__subclasses__():
     gym.register(f"{_env.__name__}-v0", f"{__name__}:{_env.__name__}")

@@ -10,7 +10,8 @@ Level = dict[str, Any] | Edit  # flags, or an edit of the script
 AS_IS: Level = {}
 KNOWN = TASKS | {f"cue-{d}": replace(TASKS["cue-25"], steps=1500 * d, env_kwargs={"distance": d}) for d in (100, 400)}
 KNOWN["lander-300k"] = replace(TASKS["lander"], steps=300_000)
-KNOWN["cue-50-to-100"] = replace(KNOWN["cue-100"], env_kwargs={"distance": 100, "shortest": 50})
+KNOWN["echo"] = Task("ordinary", "benchmarks.envs:Echo-v0", 80_000, 0.2, 1)
+KNOWN["heater-reset"] = replace(TASKS["heater"], eval_env_kwargs={"setting": 20.1})
 KNOWN["recall"] = Task("cue", "recurrent_rl.audit.envs:audit/Recall-v0", 30_000, 0.25, 1)
 
 
@@ -42,6 +43,8 @@ def tried(text: str, changed: str) -> tuple[Level, Level]:
 
 MOMENTUM, KEEN = kept("(0.6, 0.999)", "(0.9, 0.999)"), kept("input_gate[slow] *= 6", "pass")
 WEIGHED = (AS_IS, {"weigh_entropy": False, "ent_coef": 0.01})
+REWARD_HEAD = kept(' + logged["reward_loss"]', "")
+LIMIT = kept("sqrt().clamp(min=1)\n    if", "sqrt().clamp(1, 1)\n    if")
 SHARED = {
     "Compressed inputs": kept("reals).asinh()", "reals)"),
     "Muted constant inputs": kept("*= self.normaliser.std > 1e-17", "*= 1"),
@@ -51,6 +54,10 @@ SHARED = {
     "Normalised memory": flag("norm_memory", True, False),
     "Previous action": flag("prev_action", True, False),
     "LayerNorm in the heads": flag("layer_norm", True, False),
+}
+DQN_VALUES = {
+    "Compressed values": kept("torch.tensor(True))", "torch.tensor(False))"),
+    "Value head times 10": kept("10 * self.value", "self.value"),
 }
 FOR_LONG_RUNS = {name: SHARED[name] for name in ("Auxiliary loss", "Normalised memory", "Previous action")}
 FOR_LONG_RUNS["Keen input gates"] = KEEN
@@ -107,7 +114,7 @@ DESIGNS = {
         families={"lander": ["lander"], "recall": ["recall"], "cue-100": ["cue-100"]},
         factors={
             "Falling temperature": (AS_IS, {"final_temperature": 1.0}),
-            "Limit on the critic's errors": kept("sqrt().clamp(min=1)\n    if", "sqrt().clamp(1, 1)\n    if"),
+            "Limit on the critic's errors": LIMIT,
             "Weighed entropy": WEIGHED,
         },
         longest=150_000,
@@ -119,18 +126,43 @@ DESIGNS = {
         factors={"Inertia": (AS_IS, {"inertia": 0.0})},
         longest=300_000,
     ),
-    # Two traps: a choice that dies before it is understood, and a goal that no reward points to.
-    "ppo-barrier": Design(
-        script="ppo_lstm",
-        families={"cue": ["cue-50-to-100"]},
-        factors={"Log barrier": (AS_IS, {"barrier_coef": 0.0})},
-        longest=150_000,
-    ),
+    # A goal that no reward points to.
     "ppo-novelty": Design(
         script="ppo_lstm",
         families={"cliff": ["cliff"]},
         factors={"Novelty while lost": (AS_IS, {"novelty_coef": 0.0})},
         longest=40_000,
+    ),
+    # Each of the next five tries a part on the kind of task that it is there for, and nothing else adds noise.
+    "ppo-rewards": Design(
+        script="ppo_lstm",
+        families={"pay on each step": ["echo", "fuse"]},
+        factors={"Predicted rewards": REWARD_HEAD},
+        longest=80_000,
+    ),
+    "ppo-waits": Design(
+        script="ppo_lstm",
+        families={"far endings": ["cartpole"]},
+        factors={"Critic's longer lambda": (AS_IS, {"value_horizon": 1.0})},
+        longest=60_000,
+    ),
+    "ppo-relapse": Design(
+        script="ppo_lstm",
+        families={"solved early": ["recall"]},
+        factors={"Limit on the critic's errors": LIMIT},
+        longest=30_000,
+    ),
+    "ppo-noise": Design(
+        script="ppo_lstm",
+        families={"few steps matter": ["interview", "lottery", "cue-100"]},
+        factors={"Weighed entropy": WEIGHED},
+        longest=150_000,
+    ),
+    "ppo-constants": Design(
+        script="ppo_lstm",
+        families={"a setting moves": ["heater-reset"]},
+        factors={"Muted constant inputs": SHARED["Muted constant inputs"]},
+        longest=15_000,
     ),
     "wholeseq": Design(
         script="ppo_lstm_wholeseq",
@@ -142,12 +174,7 @@ DESIGNS = {
         script="dqn_lstm_episodic",
         families={"memory": ["cartpole", "cue-25", "noisy-cartpole"], "scales": ["fuse", "windfall", "heater", "sonar"]}
         | {"others": ["frozenlake"]},
-        factors=SHARED
-        | {
-            "Compressed values": kept("torch.tensor(True))", "torch.tensor(False))"),
-            "Value head times 10": kept("10 * self.value", "self.value"),
-            "Momentum 0.6, not 0.9": MOMENTUM,
-        },
+        factors=SHARED | DQN_VALUES | {"Momentum 0.6, not 0.9": MOMENTUM},
         longest=25_000,
     ),
     # The parts that deal with random actions, on tasks where those cost most, or where a goal must be found.
@@ -159,6 +186,12 @@ DESIGNS = {
             "Targets cut at random actions": kept("torch.where(batch.explored, value, target)", "target"),
             "Held random actions": flag("explore_len", 5, 1),
         },
+        longest=40_000,
+    ),
+    "dqn-values": Design(
+        script="dqn_lstm_episodic",
+        families={"disasters": ["fuse", "cliff"], "rising values": ["cartpole", "heater"]},
+        factors={"Predicted rewards": REWARD_HEAD} | DQN_VALUES,
         longest=40_000,
     ),
     "dqn-long": Design(

@@ -24,11 +24,11 @@ class Task:
     episodes: int = 48  # in the evaluation
     env_kwargs: dict[str, Any] = field(default_factory=dict)
     script: str = "ppo_lstm"
+    eval_env_kwargs: dict[str, Any] = field(default_factory=dict)
 
     def flags(self) -> dict[str, Any]:
-        return dict(
-            env_id=self.env_id, env_kwargs=self.env_kwargs, total_timesteps=self.steps, eval_episodes=self.episodes
-        )
+        env = dict(env_id=self.env_id, env_kwargs=self.env_kwargs, eval_env_kwargs=self.eval_env_kwargs)
+        return env | dict(total_timesteps=self.steps, eval_episodes=self.episodes)
 
     def normalised(self, score: Any) -> Any:
         return (score - self.blind) / (self.reference - self.blind)

@@ -184,8 +184,6 @@ FAULTS = SMOKE_FAULTS | {
     "the policy never cools": ([PPO], "cools_late", " / self.temperature", ""),
     "inertia for the wrong choice": ([PPO], "inertia_favours", "[..., self.columns]", "[..., self.columns - 1]"),
     "inertia from the first step": ([PPO], "inertia_favours", "min(step / 50_000, 1)", "1"),
-    "a barrier that kills choices": ([PPO], "barrier_pulls", "- args.barrier_coef", "+ args.barrier_coef"),
-    "a barrier that gives up": ([PPO], "barrier_pulls", "logprobs > -math.inf", "logprobs > -20"),
     "novelty after the goal is found": ([PPO], "lost_agent", ".sum()) == 0)", ".sum()) >= 0)"),
     "novelty while all is well": ([PPO], "lost_agent", "1e-9 * cost)", "1e-9 * cost.abs())"),
     "Gumbel noise upside down": ([PPO], "drawn_as_often", "logits + logits.new_tensor", "logits - logits.new_tensor"),

@@ -21,7 +21,7 @@ def test_the_sampled_gradient_is_the_known_one(script):
         inputs = script.Inputs(*(x.unflatten(0, (200, 3)).transpose(0, 1).flatten(1, 2) for x in rollout.inputs))
         features = lab.agent(inputs, lab.agent.initial_state(10_000), torch.ones(3, 10_000, dtype=torch.bool))
         features = features.unflatten(1, (200, 50)).transpose(0, 1).flatten(0, 1)
-        logprob, *_ = lab.agent.actor.score(features, rollout.inputs, rollout.action)
+        logprob, _ = lab.agent.actor.score(features, rollout.inputs, rollout.action)
     returns = rollout.reward.view(200, 3, 50).sum(1, keepdim=True)
     (gradient,) = torch.autograd.grad((logprob.view(200, 3, 50)[:, :2] * returns).sum(1).mean(), shifts)
     assert gradient[:2].tolist() == pytest.approx([-0.5 + 0.8, 1], abs=0.05)

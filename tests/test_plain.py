@@ -17,7 +17,6 @@ TEXTBOOK |= dict(
     norm_adv=True,
     value_horizon=1.0,
     weigh_entropy=False,
-    barrier_coef=0.0,
     head_size=16,
 )
 SHARED = dict(gamma=0.9, gae_lambda=0.8, clip_coef=0.1, ent_coef=0.3, vf_coef=0.7)

@@ -155,7 +155,7 @@ def test_the_settings_and_adams_moments_are_kept(case, upgraded):
     changed = {name for name, x in old["args"].items() if new["args"].get(name, x) != x}
     inexact = set() if old["args"].get("exact_noise") else {"noise_correlation"}
     inexact |= {"slow_share"} if old["args"].get("norm_memory") else set()  # all units stay normalised
-    assert not any(new["args"].get(name) for name in ("inertia", "barrier_coef", "novelty_coef"))
+    assert not any(new["args"].get(name) for name in ("inertia", "novelty_coef"))
     assert new["args"].get("final_temperature", 1) == 1
     assert changed <= inexact | ({"huber_delta"} if q_scale(old["args"]) != 1 else set())
     names = [name for name, _ in policy_of(folder).agent.named_parameters()]

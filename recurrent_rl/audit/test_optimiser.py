@@ -73,8 +73,9 @@ def test_every_parameter_gets_a_gradient(script, train, monkeypatch):
         with register_optimizer_step_pre_hook(note):
             train(env="Drift", env_kwargs=kwargs)
         named = runners[-1][0][2].named_parameters()
-        # The auxiliary head is one of our departures, and has its own checks.
-        return {name: p not in reached for name, p in named if p.requires_grad and not name.startswith("aux.")}
+        # The auxiliary heads are among our departures, and have their own checks.
+        heads = ("aux.", "reward_head.")
+        return {name: p not in reached for name, p in named if p.requires_grad and not name.startswith(heads)}
 
     found = starved()
     if any(found.values()) and getattr(script, "AUDIT_FLAGS", None):  # which may have switched a term off

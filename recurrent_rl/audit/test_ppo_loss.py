@@ -74,7 +74,7 @@ def test_a_rewarded_action_becomes_likelier(script, actions):
         rollout.reward[0, 0] = reward
         batch = script.gather(lab.make_batch(rollout), index)
         pushes.append(-lab.loss(batch, vf_coef=0.0)[3])
-    logprob, *_ = lab.agent.actor.score(lab.learned_features(batch), batch.inputs, batch.action)
+    logprob, _ = lab.agent.actor.score(lab.learned_features(batch), batch.inputs, batch.action)
     lead = logprob[index == 0].sum() - logprob[batch.valid].mean()  # over the other actions of the batch
     assert (pushes[0] - pushes[1]) @ lab.gradient(lead) > 0
 
@@ -85,7 +85,7 @@ def test_a_rewarded_action_becomes_likelier(script, actions):
 def test_the_policy_term_is_the_clipped_surrogate(script, actions):
     """The gradient that the advantages add is not that of -min(ratio * advantage, clipped ratio * advantage)."""
     lab, batch = off_policy(script, actions, clip_coef=0.3, weigh_entropy=False)
-    logprob, *_ = lab.agent.actor.score(lab.learned_features(batch), batch.inputs, batch.action)
+    logprob, _ = lab.agent.actor.score(lab.learned_features(batch), batch.inputs, batch.action)
     ratio, advantage = (logprob - batch.logprob)[batch.valid].exp(), batch.advantage[batch.valid]
     is_clipped = torch.where(advantage > 0, ratio > 1.3, ratio < 0.7)
     added = lab.loss(batch)[3] - lab.loss(batch._replace(advantage=0 * batch.advantage))[3]
@@ -98,25 +98,10 @@ def test_the_policy_term_is_the_clipped_surrogate(script, actions):
 def test_entropy_is_a_bonus_of_its_weight(script, actions, weighed):
     """--ent-coef does not subtract that multiple of the mean entropy, or --weigh-entropy has other weights than |A|."""
     lab, batch = off_policy(script, actions, weigh_entropy=weighed)
-    _, entropy, *_ = lab.agent.actor.score(lab.learned_features(batch), batch.inputs, batch.action)
+    _, entropy = lab.agent.actor.score(lab.learned_features(batch), batch.inputs, batch.action)
     bonus = entropy * batch.advantage.abs() if weighed else entropy
     added = lab.loss(batch, ent_coef=0.7)[3] - lab.loss(batch, ent_coef=0.0)[3]
     close(added, lab.gradient(-0.7 * bonus[batch.valid].mean()))
-
-
-@ours("ppo_loss", "CategoricalActor.score")
-@needs("--barrier-coef")
-@pytest.mark.parametrize("scale", [1, 100])
-def test_the_barrier_pulls_each_factor_towards_uniform(script, scale):
-    """--barrier-coef does not add the cross-entropy from uniform legal choices, or it lets go of an unlikely one."""
-    lab, batch = off_policy(script)
-    with lab.agent.actor.net.register_forward_hook(lambda module, args, logits: scale * logits):
-        logits = lab.agent.actor(lab.learned_features(batch), batch.inputs)[batch.valid]
-        batch = batch._replace(advantage=0 * batch.advantage, logprob=0 * batch.logprob)
-        added = lab.loss(batch, barrier_coef=0.7)[3] - lab.loss(batch, barrier_coef=0.0)[3]
-    legal = logits.isfinite()
-    pull = (logits.detach().softmax(-1) - legal / legal.sum(-1, keepdim=True))[legal]
-    close(added / scale, lab.gradient(0.7 * pull @ logits[legal] / len(logits)) / scale)
 
 
 @smoke
@@ -141,7 +126,7 @@ def draws(lab, n):
     inputs = type(rollout.inputs)(*(x[0, :1] for x in rollout.inputs))
     with torch.no_grad():
         features, _ = lab.agent.step(inputs, rollout.state[0, :1])
-        greedy_logprob, entropy, *_ = lab.agent.actor.score(features, inputs, lab.agent.actor.act(features, inputs))
+        greedy_logprob, entropy = lab.agent.actor.score(features, inputs, lab.agent.actor.act(features, inputs))
     action, later = rollout.action.view(2, n, -1)
     return action, rollout.logprob[0], later, entropy.item(), greedy_logprob.item()
 

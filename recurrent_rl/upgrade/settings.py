@@ -28,7 +28,6 @@ PPO_BEFORE: dict[str, Any] = dict(
     anneal_noise=False,
     value_horizon=1.0,
     weigh_entropy=False,
-    barrier_coef=0.0,
     novelty_coef=0.0,
     inertia=0.0,
     final_temperature=1.0,
