@@ -20,7 +20,7 @@ def convert_weights(old: dict[str, Any], agent: Any, script: Any, job: Job) -> d
     slots = state_names(optimizer)  # first, since it takes a step
     kept = {name: x for name, x in weights.items() if not name.startswith(MOVED)}
     kept |= compressed_statistics(kept, agent)
-    kept |= {name: x for name, x in agent.state_dict().items() if "reward_head." in name}  # new, and all zeros
+    kept = {name: x for name, x in agent.state_dict().items() if "reward_head." in name} | kept  # new, and all zeros
     load_weights(agent, {renamed(name): reshaped(name, x, agent) for name, x in kept.items()}, job)
     read_inputs_as_before(agent, weights)
     set_reward_units(agent.return_normaliser, weights, args)
