@@ -214,6 +214,8 @@ FAULTS = SMOKE_FAULTS | {
     "a learning rate that never falls": ([PPO, DQN], "rate_follows", "float(rate * left)", "float(rate)"),
     "the auxiliary loss covers noise": ([PPO], "smooth_entries", "changes.std < 0.7 *", "changes.std < 70 *"),
     "the auxiliary head looks ahead": ([DQN], "step_that_ends_it", "features[1:]", "features[:-1]"),
+    "a reward is guessed after it is seen": ([PPO, DQN], "auxiliary_terms", "(features[:-1])", "(features[1:])"),
+    "a reward is put down to the action before": ([PPO], "auxiliary_terms", "previous[1:, :,", "previous[:-1, :,"),
     "an untrained entry has an effect": ([PPO, DQN], "never_varied", "std > 1e-17", "std > 0"),
     "the target network starts from zero": (
         [DQN],
@@ -266,6 +268,7 @@ FAULTS = SMOKE_FAULTS | {
 # The checks that see these set a flag that a fork may delete.
 NEED_A_FLAG = ["the reward's sign", "a negated bonus", "a bonus paid to the wrong env", "a bonus paid a step early"]
 NEED_A_FLAG += ["the auxiliary loss covers noise", "the auxiliary head looks ahead", "a surprise is fitted whole"]
+NEED_A_FLAG += ["a reward is guessed after it is seen", "a reward is put down to the action before"]
 NEED_A_FLAG += ["inertia for the wrong choice", "inertia from the first step"]
 NEED_A_FLAG += ["novelty after the goal is found", "novelty while all is well"]
 

@@ -1,9 +1,10 @@
-"""The auxiliary loss, which predicts how the observation has just changed."""
+"""The auxiliary losses, which predict how the observation has just changed, and what an action pays."""
 
+import pytest
 import torch
 
 from recurrent_rl.audit.lab import Lab
-from recurrent_rl.audit.marks import needs, ours
+from recurrent_rl.audit.marks import case, needs, ours
 from recurrent_rl.audit.tools import close
 
 pytestmark = needs("--aux-coef")
@@ -46,14 +47,28 @@ def test_a_change_is_predicted_from_the_step_that_ends_it(script):
     assert gradient.any(-1).nonzero().tolist() == [[2, 1]]
 
 
-@ours("ppo_loss", "dqn_loss")
-def test_the_auxiliary_term_has_its_weight(script):
-    """--aux-coef does not add that multiple of the auxiliary loss, as a mean over the real steps."""
-    lab = Lab(script, env="Drift", env_kwargs={"lengths": [9, 2]}, aux_coef=1.0)
+def reward_error(lab, batch):
+    """Each step with a real one after it guesses its reward, in the unit of the steps that do not terminate."""
+    whole = batch if lab.is_dqn else lab.rollout
+    usual = whole.reward[whole.valid & ~whole.terminated]
+    payoff = ((batch.reward - usual.mean()) / usual.std(correction=0)).float()
+    guesses = lab.agent.reward_head(lab.learned_features(batch))
+    miss = (guesses[..., 0] + guesses.gather(-1, 1 + batch.action)[..., 0] - payoff)[:-1][batch.valid[1:]].abs()
+    return torch.where(miss < 1, miss**2 / 2, miss - 0.5).sum() / batch.valid.sum()
+
+
+@needs("--prev-action")
+@ours("ppo_loss", "dqn_loss", "Agent.reward_loss")
+@pytest.mark.parametrize("prev_reward", [False, case(True, needing="--prev-reward")])
+def test_the_auxiliary_terms_have_their_weight(script, prev_reward):
+    """--aux-coef does not weigh both losses, or a reward is not guessed from its own step and action."""
+    flags = dict(aux_coef=1.0, prev_action=True, prev_reward=prev_reward)
+    lab = Lab(script, env="Drift", env_kwargs={"lengths": [9, 2], "rewards": [1.0, -3.0, 7.0, 0.5]}, **flags)
     lab.collect(24)
     lab.agent.encoder.change_normaliser.std.fill_(0.1)
     batch = lab.batches()[0]
     expected = lab.agent.aux_loss(lab.learned_features(batch), batch.inputs)[batch.valid].mean()
     added = lab.loss(batch, aux_coef=0.7)[3] - lab.loss(batch, aux_coef=0.0)[3]
-    close(added, lab.gradient(0.7 * expected))
+    close(added, lab.gradient(0.7 * (expected + reward_error(lab, batch))))
     close(lab.loss(batch)[1]["losses/aux_loss"], expected.detach())
+    close(lab.loss(batch)[1]["losses/reward_loss"], reward_error(lab, batch).detach())
