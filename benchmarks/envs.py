@@ -24,8 +24,8 @@ class _Task(gym.Env):
     def apply(self, action: Any) -> float:
         raise NotImplementedError
 
-    def observe(self) -> np.ndarray:
-        return np.array(self.look(), self.observation_space.dtype)
+    def observe(self) -> Any:
+        return np.array(self.look(), self.observation_space.dtype)[()]  # a Discrete's is a scalar
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)

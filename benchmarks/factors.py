@@ -57,7 +57,7 @@ SHARED = {
 }
 DQN_VALUES = {
     "Compressed values": kept("torch.tensor(True))", "torch.tensor(False))"),
-    "Value head times 10": kept("10 * self.value", "self.value"),
+    "Value head times 10": tried("q = self.value", "q = 10 * self.value"),
 }
 FOR_LONG_RUNS = {name: SHARED[name] for name in ("Auxiliary loss", "Normalised memory", "Previous action")}
 FOR_LONG_RUNS["Keen input gates"] = KEEN
