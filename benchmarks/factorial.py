@@ -63,7 +63,8 @@ def effects(pairs: list[dict[str, Any]], key: str) -> dict[str, tuple[float, flo
 
 
 def _cell(effect: float, error: float) -> str:
-    text = f"{effect:+.2f}±{error:.2f}"
+    digits = 2 if error >= 0.005 else 3
+    text = f"{effect:+.{digits}f}±{error:.{digits}f}"
     return f"**{text}**" if abs(effect) >= 2 * error else text
 
 
@@ -91,11 +92,14 @@ def overview_table(names: str) -> str:
     for name in names.split():
         pairs, families = load("factorial", name), _by_family(name)
         area, end = effects(pairs, "area"), effects(pairs, "end")
-        rows.append([f"**`{name}`**: {len(pairs)} pairs, up to {DESIGNS[name].longest // 1000}k steps", "", "", ""])
+        title = f"**`{name}`**, {len(pairs)} pairs"
+        if len(area) > 1:
+            rows.append([title, "", "", ""])
         for factor in area:
             own = {family: column[factor] for family, column in families.items()}
             clear = [f"{family} {x:+.2f}±{error:.2f}" for family, (x, error) in own.items() if abs(x) >= 2 * error]
-            rows.append([factor, _cell(*area[factor]), _cell(*end[factor]), ", ".join(clear)])
+            label = factor if len(area) > 1 else f"{title}: {factor}"
+            rows.append([label, _cell(*area[factor]), _cell(*end[factor]), ", ".join(clear)])
     return table(["Factor", "Area", "End", "Families"], rows)
 
 

@@ -95,7 +95,8 @@ def test_a_lone_copy_does_a_smoke_run_on_a_local_env(script):
     losses = "td_loss q_values"
     if "ppo" in traits(script):
         losses = "policy_loss value_loss entropy approx_kl clipfrac explained_variance"
-    expected = {f"losses/{name}" for name in f"{losses} grad_norm aux_loss reward_loss".split()} | {"audit/padding_fraction"}
+    losses += " grad_norm aux_loss reward_loss"
+    expected = {f"losses/{name}" for name in losses.split()} | {"audit/padding_fraction"}
     expected |= {f"charts/{name}" for name in ("episodic_return", "episodic_length", "SPS", "learning_rate")}
     assert expected <= scalars(folder).keys()
 
