@@ -483,7 +483,8 @@ class DuelingActor(nn.Module):
         legal = self.allowed & inputs.mask
         advantage = self.advantage(features).unflatten(-1, self.allowed.shape)
         mean = torch.where(legal, advantage, 0).sum(-1, keepdim=True) / legal.sum(-1, keepdim=True)
-        q = self.value(features)[..., None] + advantage - mean
+        # With the factor, the value takes up a rise in all Q-values sooner than the usual action's advantage can.
+        q = 10 * self.value(features)[..., None] + advantage - mean
         return torch.where(legal, torch.where(self.compress, q.clamp(-30, 30).sinh(), q), -math.inf)
 
     def choose(self, features: Tensor, inputs: Inputs, noise: np.ndarray, epsilon: float) -> Tensor:

@@ -57,7 +57,7 @@ SHARED = {
 }
 DQN_VALUES = {
     "Compressed values": kept("torch.tensor(True))", "torch.tensor(False))"),
-    "Value head times 10": tried("q = self.value", "q = 10 * self.value"),
+    "Value head times 10": kept("10 * self.value", "self.value"),
 }
 FOR_LONG_RUNS = {name: SHARED[name] for name in ("Auxiliary loss", "Normalised memory", "Previous action")}
 FOR_LONG_RUNS["Keen input gates"] = KEEN
@@ -193,6 +193,12 @@ DESIGNS = {
         families={"disasters": ["fuse", "cliff"], "rising values": ["cartpole", "heater"]},
         factors={"Predicted rewards": REWARD_HEAD} | DQN_VALUES,
         longest=40_000,
+    ),
+    "dqn-spikes": Design(
+        script="dqn_lstm_episodic",
+        families={"spikes": ["windfall"]},
+        factors={"Value head times 10": DQN_VALUES["Value head times 10"]},
+        longest=20_000,
     ),
     "dqn-long": Design(
         script="dqn_lstm_episodic",

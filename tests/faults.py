@@ -57,8 +57,8 @@ FAULTS = SMOKE_FAULTS | {
     "idle steps in the advantage's mean": (
         [PPO],
         "standardised_over",
-        "advantage[rollout.valid]",
-        "advantage.flatten()",
+        "standardise(advantage, rollout.valid)",
+        "standardise(advantage, torch.ones_like(rollout.valid))",
     ),
     "stored state scrambled": (
         [PPO, DQN],

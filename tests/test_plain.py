@@ -33,7 +33,7 @@ def second_rollout(ending):
     lab.collect(9)
     lab.collect(20)
     for parameter in lab.agent.actor.parameters():
-        parameter.data += 0.03 * torch.randn_like(parameter)
+        parameter.data += 0.05 * torch.randn_like(parameter)
     return lab, lab.rollout, ppo_lstm.add_targets(lab.rollout, lab.args)
 
 

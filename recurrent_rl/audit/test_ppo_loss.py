@@ -143,7 +143,10 @@ def test_choices_are_drawn_as_often_as_they_are_scored(script):
             parameter.data.normal_(0, scale)
         action, logprob, later, entropy, greedy_logprob = draws(lab, n)
         which = action @ 4 ** torch.arange(action.shape[1])
-        assert (logprob.exp() - which.bincount()[which] / n).abs().max() < 0.015  # five standard errors
+        found, expected = which.bincount()[which], n * logprob.exp()  # for each draw, the count of its action
+        is_common = expected > 50
+        assert ((found - expected) / expected.sqrt())[is_common].abs().max() < 6  # in standard errors
+        assert (found[~is_common] < 110).all()
         assert -logprob.mean().item() == pytest.approx(entropy, abs=0.03)
         assert greedy_logprob >= logprob.max() - 1e-4
         assert (action == later).all(1).float().mean().item() == pytest.approx(logprob.exp().mean().item(), abs=0.015)

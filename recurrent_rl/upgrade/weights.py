@@ -1,5 +1,6 @@
 """Puts old weights, statistics and Adam's moments into a new agent, so that they mean what they did."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -135,7 +136,7 @@ def old_moments(old: dict[str, Any], agent: Any, slots: set[str]) -> dict[Tensor
 def rescale_q_values(agent: Any, moments: dict[Tensor, Any], args: dict[str, Any]) -> None:
     """Takes out two factors that were flags: --huber-delta on normalised rewards, and --value-gain on a head."""
     scale = 1 if args["reward_scale"] else 1 / args["huber_delta"]
-    factors = {"advantage": scale, "value": scale * args["value_gain"]}
+    factors = {"advantage": scale, "value": scale * args["value_gain"] / value_gain(agent.actor)}
     for name, factor in factors.items():
         head, target_head = getattr(agent.actor, name), getattr(agent.target.actor, name)
         for parameter in [*head[-1].parameters(), *target_head[-1].parameters()]:
@@ -146,3 +147,9 @@ def rescale_q_values(agent: Any, moments: dict[Tensor, Any], args: dict[str, Any
             for state in (moments.get(parameter, {}) for parameter in layer.parameters()):
                 for slot in state.keys() & POWERS:
                     state[slot] = state[slot] * gradient_factor ** POWERS[slot]
+
+
+def value_gain(actor: Any) -> float:
+    """The script's own factor on the value head."""
+    q = actor(torch.zeros(1, actor.value[0].in_features), SimpleNamespace(mask=torch.tensor(True)))
+    return torch.autograd.grad(q[0, 0, 0], actor.value[-1].bias)[0].item()
