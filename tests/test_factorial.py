@@ -35,7 +35,7 @@ def test_the_overview_names_only_the_family_that_a_factor_moves(monkeypatch):
     pairs = [pair | {"runs": [run | {"end": run["area"]} for run in pair["runs"]]} for pair in pairs]
     monkeypatch.setitem(DESIGNS, "tiny", Design("ppo_lstm", {"moved": ["dart"], "still": ["fuse"]}, {}, longest=1000))
     monkeypatch.setattr(factorial, "load", lambda *_: pairs)
-    assert factorial.overview_table("tiny").endswith("| moved +0.500±0.000 |")
+    assert factorial.overview_table("tiny").endswith("| moved +0.50±0.00 |")
 
 
 @pytest.mark.parametrize("name", DESIGNS)

@@ -138,10 +138,13 @@ SAMPLING = ["collect", "CategoricalActor", "GaussianActor"]
 def test_choices_are_drawn_as_often_as_they_are_scored(script):
     """Actions come from another distribution than the one that scores them, so the policy gradient is biased."""
     lab, n = Lab(script, env_kwargs={"actions": "multi", "lengths": [99]}), 30_000
-    for scale in np.geomspace(0.1, 0.6, 8):  # noise of the wrong shape shows only if a policy mildly favours a choice
-        for parameter in lab.agent.actor.net.parameters():
-            parameter.data.normal_(0, scale)
-        action, logprob, later, entropy, greedy_logprob = draws(lab, n)
+    for slope in (-1.0, 0.5, 3.0):  # noise of the wrong shape shows only if a policy mildly favours a choice
+
+        def sloped(module, args, logits, slope=slope):
+            return 0 * logits + slope * torch.arange(logits.shape[-1])
+
+        with lab.agent.actor.net.register_forward_hook(sloped):
+            action, logprob, later, entropy, greedy_logprob = draws(lab, n)
         which = action @ 4 ** torch.arange(action.shape[1])
         found, expected = which.bincount()[which], n * logprob.exp()  # for each draw, the count of its action
         is_common = expected > 50
