@@ -65,7 +65,7 @@ def effects(pairs: list[dict[str, Any]], key: str) -> dict[str, tuple[float, flo
 def _cell(effect: float, error: float) -> str:
     digits = 2 if error >= 0.005 else 3
     text = f"{effect:+.{digits}f}±{error:.{digits}f}"
-    return f"**{text}**" if abs(effect) >= 2 * error else text
+    return f"**{text}**" if abs(effect) >= max(2 * error, 0.0005) else text
 
 
 def _by_family(name: str) -> dict[str, dict[str, tuple[float, float]]]:
