@@ -389,8 +389,8 @@ class Agent(nn.Module):
 
     def reward_loss(self, features: Tensor, inputs: Inputs, payoff: Tensor) -> Tensor:
         """What an action pays at once is a far cleaner lesson than a return, which all later steps add noise to."""
-        action = inputs.previous[1:, :, : self.reward_head.out_features]  # the next step shows it, so the last has none
-        guess = (self.reward_head(features[:-1]) * action).sum(-1)
+        action = inputs.previous[1:, :, : self.reward_head.out_features]  # the next step shows it; --prev-reward is cut
+        guess = (self.reward_head(features[:-1]) * action).sum(-1)  # its leading 1 picks a level for all actions
         return nn.functional.pad(nn.functional.huber_loss(guess, payoff[:-1], reduction="none"), (0, 0, 1, 0))
 
 
